@@ -6,3 +6,24 @@ endif()
 add_library(gemmd_test_server STATIC support/server_process.cc)
 target_link_libraries(gemmd_test_server
   PUBLIC absl::statusor absl::synchronization absl::time PRIVATE absl::cleanup absl::strings)
+
+# The reference arithmetic and the fixture. Nothing here links the server's code.
+add_library(gemmd_test_support STATIC
+  reference/dense.cc reference/numbers.cc reference/product.cc reference/scales.cc
+  support/client.cc support/gemm_case.cc support/server_test.cc support/storage.cc)
+# Quantizing is specified rounding by rounding, so the reference must not fuse any.
+target_compile_options(gemmd_test_support PRIVATE -O1 -ffp-contract=off)
+target_link_libraries(gemmd_test_support
+  PUBLIC gemmd_proto gemmd_test_server absl::strings GTest::gtest PRIVATE absl::str_format)
+
+gemmd_test(conformance_test
+  SOURCES conformance/bad_requests_test.cc conformance/batched_gemm_test.cc
+    conformance/edge_cases_test.cc conformance/gemm_test.cc conformance/ops_test.cc
+    conformance/program_test.cc conformance/quantize_test.cc conformance/quantized_gemm_test.cc
+    conformance/reference_test.cc conformance/scale_functions_test.cc
+  LIBRARIES gemmd_test_support nlohmann_json::nlohmann_json)
+
+gemmd_test(serving_test
+  SOURCES serving/batching_test.cc serving/buffers_test.cc serving/limits_test.cc
+    serving/operations_test.cc serving/shared_memory_test.cc serving/stream_test.cc
+  LIBRARIES gemmd_test_support)

@@ -1,0 +1,371 @@
+// Every refusal has its code and reason, names the field, and changes nothing.
+#include "absl/strings/str_replace.h"
+#include "tests/support/server_test.h"
+
+namespace gemmd::test {
+namespace {
+
+struct BadOp {
+  std::string op;  // Text, with the abbreviations that SetUp defines.
+  std::string field;
+  std::vector<std::string> words;
+  v1::ErrorReason reason = v1::ERROR_REASON_INVALID_FIELD;
+};
+
+constexpr v1::ErrorReason kOutOfBounds = v1::ERROR_REASON_OUT_OF_BOUNDS;
+constexpr v1::ErrorReason kNotFound = v1::ERROR_REASON_BUFFER_NOT_FOUND;
+
+class BadRequestTest : public ServerTest {
+ protected:
+  // Sends each as the op of this `kind` in a program whose first op would write a buffer and make
+  // another.
+  void ExpectRefusals(const std::string& kind, const std::vector<BadOp>& bad_ops) {
+    const std::string poison(4096, kPoison);
+    const std::string raw = server().Upload(poison);
+    const std::string witness = server().Upload(poison);
+    const std::string described =
+        Put(server(), Filled(kF32, {2, 2}, 1), {Place::kDescribed}).buffer().id();
+    server().Call(Parse<v1::PublishBuffersRequest>(
+        absl::Substitute("buffers {id: '$0' name: 'sealed'}", server().Upload(poison))));
+    const std::vector<std::pair<std::string, std::string>> abbreviations = {
+        {"$2x2", "rows: 2 cols: 2 values: [1, 2, 3, 4]"},
+        {"$1x1", "rows: 1 cols: 1 values: 1"},
+        {"$AB",
+         "a {rows: 2 cols: 2 values: [1, 2, 3, 4]} b {rows: 2 cols: 2 values: [1, 2, 3, 4]}"},
+        {"$F32", "type: DATA_TYPE_F32"},
+        {"$E4M3", "type: DATA_TYPE_F8_E4M3"},
+        {"$RAW", absl::Substitute("buffer {id: '$0'}", raw)},
+        {"$DESCRIBED", absl::Substitute("buffer {id: '$0'}", described)},
+        {"$HUGE", "4611686018427387904"}};
+    const std::string first = absl::Substitute(
+        R"(gemm {$$AB output {name: 'first' buffer {id: '$0'}} pre_activation {new_buffer {}}})",
+        witness);
+    ASSERT_TRUE(server().AwaitQueued(0));
+    const std::string in_use = server().InUse();
+
+    for (const BadOp& bad : bad_ops) {
+      const auto request = Parse<v1::ExecuteRequest>(absl::StrReplaceAll(
+          absl::Substitute("ops {$0} ops {$1 {$2}}", first, kind, bad.op), abbreviations));
+      EXPECT_TRUE(Refused(server().Try(request), bad.reason,
+                          absl::StrCat("ops[1].", kind, bad.field.empty() ? "" : ".", bad.field),
+                          bad.words))
+          << " | " << bad.op;
+    }
+    EXPECT_TRUE(Eventually([&] { return server().InUse() == in_use; })) << server().InUse();
+    EXPECT_TRUE(
+        Right(ByteMismatch(server().Download(raw) + server().Download(witness), poison + poison)));
+    Check(Plain(kRagged, {kF32, kF32, kF32}));
+  }
+};
+GEMMD_SERVER_SUITE(BadRequestTest);
+
+TEST_P(BadRequestTest, Matrices) {
+  const std::string sixty(60, 'x');
+  ExpectRefusals(
+      "convert",
+      {
+          {"", "input"},
+          {"input {rows: 2 cols: 2 $F32}", "input"},
+          {"input {rows: 2 cols: 2 $RAW}", "input.type"},
+          {"input {$2x2 type: 99}", "input.type", {"99"}},
+          {"input {$2x2 order: 7}", "input.order", {"7"}},
+          {"input {$2x2 $RAW}", "input"},
+          {"input {$F32 rows: -1 cols: 2 $RAW}", "input.rows", {"-1"}},
+          {"input {$F32 rows: 2 cols: -1 $RAW}", "input.cols", {"-1"}},
+          {"input {$F32 rows: 4 cols: 4 data: '" + sixty + "'}", "input.data", {"60", "64"}},
+          {"input {$F32 rows: 4 cols: 4 data: '" + sixty + "12345678'}",
+           "input.data",
+           {"68", "64"}},
+          {"input {$2x2 rows: 3}", "input.values", {"4", "6"}},
+          {"input {$2x2 type: DATA_TYPE_C64}", "input.values"},
+          {"input {rows: 1 cols: 1 type: DATA_TYPE_I8 values: 128}", "input.values", {"128"}},
+          {"input {rows: 1 cols: 1 type: DATA_TYPE_I32 values: 0.5}", "input.values", {"0.5"}},
+          {"input {rows: 1 cols: 1 type: DATA_TYPE_I64 values: nan}", "input.values"},
+          {"input {rows: 1 cols: 1 type: DATA_TYPE_U8 integers: -1}", "input.integers", {"-1"}},
+          {"input {$F32 rows: 2 cols: 8 leading_dimension: 7 $RAW}",
+           "input.leading_dimension",
+           {"7", "8"}},
+          {"input {$F32 rows: 2 cols: 8 leading_dimension: -8 $RAW}", "input.leading_dimension"},
+          {"input {$F32 rows: 2 cols: 2 batch_count: 2 batch_stride: -4 $RAW}",
+           "input.batch_stride"},
+          {"input {$F32 rows: 2 cols: 2 batch_count: -1 $RAW}", "input.batch_count"},
+          {"input {$F32 rows: $HUGE cols: $HUGE $RAW}", "input"},
+          {"input {$F32 rows: 5 cols: 1 leading_dimension: $HUGE $RAW}", "input"},
+          {"input {$F32 rows: 1 cols: 1 batch_count: 5 batch_stride: $HUGE $RAW}", "input"},
+          {"input {type: DATA_TYPE_F4_E2M1 rows: 2 cols: 3 $RAW}", "input"},
+          {"input {type: DATA_TYPE_F4_E2M1 rows: 2 cols: 4 window {col: 1 cols: 2} $RAW}",
+           "input.window"},
+          {"input {$F32 rows: 1 cols: 1 $RAW buffer {offset: 2}}", "input.buffer.offset"},
+          {"input {$F32 rows: 1 cols: 1 $RAW buffer {offset: -4}}", "input.buffer.offset"},
+          {"input {$F32 rows: 32 cols: 32 $RAW buffer {offset: 4}}",
+           "input",
+           {"4096"},
+           kOutOfBounds},
+          {"input {$F32 rows: 65536 cols: 65536 $RAW}", "input", {"4096"}, kOutOfBounds},
+          {"input {$F32 rows: 2 cols: 2 $RAW buffer {offset: 9223372036854775800}}",
+           "input",
+           {},
+           kOutOfBounds},
+          {"input {$F32 rows: 1 cols: 1 buffer {name: 'unknown'}}",
+           "input.buffer",
+           {"unknown"},
+           kNotFound},
+          {"input {$2x2 window {row: 1 rows: 2}}", "input.window", {}, kOutOfBounds},
+          {"input {$2x2 window {col: 3}}", "input.window", {}, kOutOfBounds},
+          {"input {$2x2 window {row: $HUGE rows: $HUGE}}", "input.window", {}, kOutOfBounds},
+          {"input {value: 'unknown'}", "input.value", {"unknown"}},
+          {"input {value: 'own'} output {name: 'own'}", "input.value"},
+          {"input {value: 'first' rows: 3}", "input.rows", {"3", "2"}},
+          {"input {$DESCRIBED type: DATA_TYPE_F16}", "input.type"},
+          {"input {$DESCRIBED cols: 1}", "input.cols"},
+          {"input {$DESCRIBED order: ORDER_COLUMN_MAJOR}", "input.order"},
+          {"input {type: DATA_TYPE_C64 rows: 1 cols: 1 $RAW} output {$F32}", "output.type"},
+          {"input {$2x2} output {type: DATA_TYPE_F8_E8M0}", "output.type"},
+      });
+}
+
+TEST_P(BadRequestTest, Outputs) {
+  ExpectRefusals(
+      "convert",
+      {
+          {"input {$2x2} output {name: 'first'}", "output.name", {"first"}},
+          {"input {$2x2} output {name: '" + std::string(256, 'x') + "'}", "output.name"},
+          {"input {$2x2} output {leading_dimension: 1}", "output.leading_dimension"},
+          {"input {$2x2} output {leading_dimension: $HUGE}", "output"},
+          {"input {$2x2} output {window {rows: 2}}", "output.window"},
+          {"input {$2x2} output {reply: 9}", "output.reply"},
+          {"input {$2x2} output {new_buffer {lease {seconds: -1}}}", "output.new_buffer.lease"},
+          {"input {$2x2} output {$RAW buffer {offset: 4072}}", "output", {"4096"}, kOutOfBounds},
+          {"input {$2x2} output {buffer {name: 'sealed'}}",
+           "output.buffer",
+           {},
+           v1::ERROR_REASON_BUFFER_SEALED},
+          {"input {$1x1} output {$DESCRIBED}", "output"},
+          {"input {$2x2} output {$DESCRIBED type: DATA_TYPE_F16}", "output.type"},
+          {"input {$2x2} output {$DESCRIBED window {row: 1 rows: 2}}",
+           "output.window",
+           {},
+           kOutOfBounds},
+          {"input {$F32 rows: 2 cols: 2 $RAW} output {$RAW buffer {offset: 12}}",
+           "output",
+           {"overlap"}},
+          {"input {$F32 rows: 2 cols: 2 $RAW} transpose: TRANSPOSE_TRANSPOSE output {$RAW}",
+           "output",
+           {"overlap"}},
+      });
+}
+
+TEST_P(BadRequestTest, Products) {
+  const std::string integers = "a {rows: 1 cols: 1 integers: 1} b {rows: 1 cols: 1 integers: 1} ";
+  const std::string complex = "a {type: DATA_TYPE_C64 rows: 1 cols: 1 values: [1, 2]} b {$1x1} ";
+  const std::string resident = "{type: DATA_TYPE_F64 rows: 2 cols: 2 $RAW} ";
+  ExpectRefusals(
+      "gemm", {
+                  {"b {$2x2}", "a"},
+                  {"a {$2x2}", "b"},
+                  {"a {$F32 rows: 1 cols: 128 $RAW} b {$F32 rows: 96 cols: 1 $RAW}",
+                   "b.rows",
+                   {"96", "128"}},
+                  {"$AB transpose_a: 9", "transpose_a"},
+                  {"$AB activation: 9", "activation"},
+                  {"$AB precision: 9", "precision"},
+                  {"$AB beta {real: 1}", "c"},
+                  {"$AB beta {real: 1} c {rows: 1 cols: 2 values: [1, 2]}", "c"},
+                  {"$AB bias {$2x2}", "bias"},
+                  {"$AB bias {rows: 1 cols: 3 values: [1, 2, 3]}", "bias"},
+                  {"$AB alpha {complex {imag: 1}}", "alpha"},
+                  {"$AB alpha {matrix {$2x2}}", "alpha"},
+                  {"$AB output {$E4M3}", "output"},
+                  {"$AB amax {}", "amax"},
+                  {"$AB quantization {}", "quantization.recipe"},
+                  {"$AB options {reproducible: true}", "options"},
+                  {integers + "alpha {real: 0.5}", "alpha"},
+                  {integers + "activation: ACTIVATION_SILU", "activation"},
+                  {complex + "activation: ACTIVATION_RELU", "activation"},
+                  {complex + "output {$F32}", "output"},
+                  {"a " + resident + "b {$2x2} output {$RAW}", "output", {"overlap"}},
+                  {"$AB beta {real: 1} c " + resident + "output {$RAW buffer {offset: 8}}",
+                   "output",
+                   {"overlap"}},
+                  {"$AB beta {real: 1} c " + resident + "output {$RAW order: ORDER_COLUMN_MAJOR}",
+                   "output",
+                   {"overlap"}},
+                  {"$AB output {$RAW} pre_activation {$RAW}", "", {"overlap"}},
+              });
+}
+
+TEST_P(BadRequestTest, StridedBatches) {
+  const std::string three = "{$F32 rows: 2 cols: 2 batch_count: 3 $RAW} ";
+  ExpectRefusals(
+      "gemm_strided_batched",
+      {
+          {"$AB batch_count: -1", "batch_count"},
+          {"$AB batch_count: 2", "a.values"},
+          {"a " + three + "b {$F32 rows: 2 cols: 2 batch_count: 2 $RAW}", "b", {"2", "3"}},
+          {"a " + three + "b " + three + "output {batch_stride: 0}", "output"},
+          {"a " + three + "b " + three + "output {batch_stride: 3}", "output"},
+          {"batch_count: 5 a {$F32 rows: 1 cols: 1 batch_stride: $HUGE $RAW} b {$1x1 batch_stride: "
+           "0}",
+           "a"},
+      });
+}
+
+TEST_P(BadRequestTest, Lists) {
+  ExpectRefusals(
+      "gemm_array",
+      {
+          {"problems {$AB} problems {a {$2x2} b {$1x1}}", "problems[1].b"},
+          {"problems {$AB} problems {$AB a {$F32}}", "problems[1]"},
+          {"problems {$AB} problems {$AB output {$F32}}", "problems[1]"},
+          {"problems {$AB output {$RAW}} problems {$AB output {$RAW buffer {offset: 24}}}",
+           "problems[",
+           {"overlap"}},
+          {"problems {$AB output {$RAW}} problems {a {type: DATA_TYPE_F64 rows: 2 cols: 2 $RAW} b "
+           "{$2x2}}",
+           "problems[",
+           {"overlap"}},
+      });
+}
+
+TEST_P(BadRequestTest, Scales) {
+  const std::string fp8 = "input {$E4M3 rows: 40 cols: 70 $RAW ";
+  ExpectRefusals(
+      "dequantize",
+      {
+          {"input {$2x2}", "input"},
+          {fp8 + "scales {matrix {$1x1}}}", "input.scales.recipe"},
+          {fp8 + "scales {recipe: RECIPE_PER_TENSOR}}", "input.scales.matrix"},
+          {fp8 + "scales {recipe: RECIPE_NVFP4 matrix {$RAW}}}", "input"},
+          {fp8 + "scales {recipe: RECIPE_MXFP8 matrix {rows: 40 cols: 2 $RAW}}}",
+           "input.scales.matrix",
+           {"40", "3"}},
+          {fp8 + "scales {recipe: RECIPE_MXFP8 matrix {data: 'short'}}}",
+           "input.scales.matrix",
+           {"128", "4"}},
+          {fp8 + "scales {recipe: RECIPE_MXFP8 matrix {$F32 rows: 40 cols: 3 $RAW}}}",
+           "input.scales.matrix.type"},
+          {fp8 + "scales {recipe: RECIPE_MXFP8 matrix {$RAW buffer {offset: 3585}}}}",
+           "input.scales.matrix",
+           {},
+           kOutOfBounds},
+          {fp8 + "scales {recipe: RECIPE_BLOCK_1D layout: SCALE_LAYOUT_SWIZZLED matrix {$RAW}}}",
+           "input.scales.layout"},
+          {fp8 + "scales {recipe: RECIPE_MXFP8 matrix {$RAW} multiplier {$2x2}}}",
+           "input.scales.multiplier"},
+          {fp8 + "scales {recipe: RECIPE_MXFP8 matrix {$RAW}} window {col: 16}}", "input.window"},
+          {fp8 + "scales {recipe: RECIPE_MXFP8 layout: SCALE_LAYOUT_SWIZZLED matrix {$RAW}} window "
+                 "{row: 32}}",
+           "input.window"},
+          {fp8 + "scales {recipe: RECIPE_MXFP8 matrix {$RAW}}} output {type: DATA_TYPE_I8}",
+           "output.type"},
+      });
+  ExpectRefusals(
+      "quantize",
+      {
+          {"input {$2x2}", "quantization"},
+          {"input {$2x2} quantization {recipe: RECIPE_PER_LINE amax_floor: -1}",
+           "quantization.amax_floor"},
+          {"input {$2x2} quantization {recipe: RECIPE_PER_LINE amax_floor: nan}",
+           "quantization.amax_floor"},
+          {"input {$2x2} quantization {recipe: RECIPE_MXFP8 scale {$1x1}}", "quantization.scale"},
+          {"input {$2x2} quantization {recipe: RECIPE_PER_TENSOR scale {$2x2}}",
+           "quantization.scale"},
+          {"input {$2x2} quantization {recipe: RECIPE_MXFP8} output {type: DATA_TYPE_I8}",
+           "output.type"},
+          {"input {$1x1} quantization {recipe: RECIPE_MXFP4}", "output"},
+          {"input {$2x2} quantization {recipe: RECIPE_MXFP4} output {order: ORDER_COLUMN_MAJOR}",
+           "output"},
+          {"input {$2x2} quantization {recipe: RECIPE_MXFP8} output {$RAW buffer {offset: 3584}}",
+           "output",
+           {},
+           kOutOfBounds},
+      });
+}
+
+TEST_P(BadRequestTest, Swizzles) {
+  const std::string tensor = "recipe: RECIPE_MXFP8 tensors {rows: 200 cols: 160 ";
+  const std::string group =
+      "recipe: RECIPE_MXFP8 group {count: 2 rows: 128 cols: 128 scales {rows: 2 cols: 512 $RAW} ";
+  ExpectRefusals(
+      "swizzle_scales",
+      {
+          {"", "recipe"},
+          {"recipe: RECIPE_BLOCK_1D", "recipe"},
+          {tensor + "}", "tensors[0].scales"},
+          {tensor + "rows: -1 scales {$RAW}}", "tensors[0].rows"},
+          {tensor + "rows: $HUGE cols: $HUGE scales {$RAW}}", "tensors[0]"},
+          {tensor + "scales {rows: 200 cols: 4 $RAW}}", "tensors[0].scales", {"200", "5"}},
+          {tensor + "scales {rows: 200 cols: 8 $RAW}} unchecked: true",
+           "tensors[0].scales",
+           {"128"}},
+          {tensor + "scales {$RAW} output {$RAW buffer {offset: 2047}}}",
+           "tensors[0].output",
+           {"overlap"}},
+          {tensor + "scales {$RAW} output {$RAW buffer {offset: 2049}}}",
+           "tensors[0].output",
+           {},
+           kOutOfBounds},
+          {tensor + "scales {$RAW} output {order: ORDER_COLUMN_MAJOR}}", "tensors[0].output.order"},
+          {group + "} tensors {}", ""},
+          {group + "count: 0}", "group.count"},
+          {group + "count: 3}", "group.scales", {"1024", "1536"}},
+          {group + "member_rows {rows: 1 cols: 1 integers: 1}}", "group.member_rows"},
+          {group + "member_rows {rows: 1 cols: 2 integers: [1, -1]}}", "group.member_rows", {"-1"}},
+          {group + "member_rows {rows: 1 cols: 2 integers: [1, 2]} packing: GROUP_PACKING_TIGHT}",
+           "group.packing"},
+      });
+  ExpectRefusals(
+      "block_scales_to_mxfp8",
+      {
+          {"recipe: RECIPE_MXFP8", "recipe"},
+          {"recipe: RECIPE_BLOCK_2D group {count: 1 scales {rows: 1 cols: 4 $RAW} "
+           "member_rows {rows: 1 cols: 1 integers: 1} member_cols {rows: 1 cols: 1 integers: 1}}",
+           "group"},
+      });
+}
+
+TEST_P(BadRequestTest, OtherOps) {
+  ExpectRefusals(
+      "elementwise",
+      {
+          {"x {$2x2}", "function"},
+          {"function: FUNCTION_ADD x {$2x2}", "y"},
+          {"function: FUNCTION_SQRT x {$2x2} y {$2x2}", "y"},
+          {"function: FUNCTION_ADD x {$2x2} y {rows: 1 cols: 3 values: [1, 2, 3]}",
+           "y",
+           {"2", "3"}},
+          {"function: FUNCTION_DIVIDE x {$1x1} y {$1x1} output {type: DATA_TYPE_I32}", ""},
+          {"function: FUNCTION_RELU x {type: DATA_TYPE_C64 rows: 1 cols: 1 $RAW}", ""},
+          {"function: FUNCTION_ADD x {$2x2 $F32} y {$F32 rows: 1 cols: 2 $RAW} output {$RAW}",
+           "output",
+           {"overlap"}},
+      });
+  ExpectRefusals("add_rms_norm", {
+                                     {"x {$2x2 type: DATA_TYPE_I32}", "x"},
+                                     {"x {$2x2 $F32} residual {$1x1 $F32}", "residual"},
+                                     {"x {$2x2 $F32} weight {$2x2 $F32}", "weight"},
+                                     {"x {$2x2 $F32} epsilon: -1", "epsilon"},
+                                     {"x {$2x2 $F32} output {$RAW} sum {$RAW}", "", {"overlap"}},
+                                 });
+  ExpectRefusals("top_k",
+                 {
+                     {"input {$2x2}", "k"},
+                     {"input {$2x2} k: 3", "k", {"3", "2"}},
+                     {"input {type: DATA_TYPE_I8 rows: 1 cols: 2000 $RAW} k: 1025", "k", {"1024"}},
+                     {"input {type: DATA_TYPE_C64 rows: 1 cols: 1 $RAW} k: 1", "input"},
+                     {"input {$2x2} k: 1 indices {type: DATA_TYPE_I8}", "indices"},
+                 });
+}
+
+TEST_P(BadRequestTest, FieldsOfAPlainCallHaveNoPrefix) {
+  const auto request =
+      Parse<v1::GemmRequest>("a {rows: 1 cols: 2 values: [1, 2]} b {rows: 1 cols: 1 values: 1}");
+  EXPECT_TRUE(Refused(server().Try(request), v1::ERROR_REASON_INVALID_FIELD, "b.rows", {"a.cols"}));
+  EXPECT_TRUE(Refused(server().Try(Parse<v1::ExecuteRequest>("ops {}")),
+                      v1::ERROR_REASON_INVALID_FIELD, "ops[0]"));
+  EXPECT_FALSE(server().TryBytes("/gemmd.v1.GemmService/Gemm", "\x0A\x7Fnot a message").ok());
+  Check(Plain(kTiny, {kF32, kF32, kF32}));
+}
+
+}  // namespace
+}  // namespace gemmd::test

@@ -1,0 +1,392 @@
+// Convert, Elementwise, AddRmsNorm and TopK.
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <numeric>
+
+#include "tests/support/server_test.h"
+
+namespace gemmd::test {
+namespace {
+
+constexpr Storage kOddlyStored = {
+    .place = Place::kBuffer, .column_major = true, .pad = 1, .offset = 1};
+
+std::vector<Type> AllTypes() {
+  std::vector<Type> types;
+  for (int type = 1; type <= v1::DataType_MAX; ++type) types.push_back(static_cast<Type>(type));
+  return types;
+}
+
+class ConvertTest : public ServerTest {
+ protected:
+  // Every code of a narrow type. For a wider one: the limits, numbers of all sizes, and numbers on
+  // and just off a tie, which a conversion in two steps gets wrong.
+  std::string Samples(Type type) {
+    if (Bits(type) <= 16) {
+      const int count = Bits(type) == 16 ? 65'536 : 256;
+      const Type code = Bits(type) == 16 ? kI16 : kU8;
+      return Pack(Exact(code, {1, count}, [&](At at) { return Wrap(code, at.j); }));
+    }
+    std::vector<Real> numbers = {0,        -0.0L, kInf,    -kInf,    kNan,
+                                 65519.99, 65520, 0x1p63L, -0x1p63L, 0x1p31L};
+    for (const int bits : {2, 3, 4, 8, 11, 24}) {
+      for (const Real nudge : {-0x1p-45L, 0.0L, 0x1p-45L, 0x1p-23L}) {
+        for (const int odd : {1, 3}) {
+          numbers.push_back(
+              std::ldexp(1 + odd * std::ldexp(1.0L, -bits) + nudge, IsInteger(type) ? 30 : 0));
+        }
+      }
+    }
+    while (numbers.size() < 2000) {
+      numbers.push_back(
+          std::ldexp(static_cast<Real>(static_cast<int64_t>(rng_())),
+                     rng_() % 2 == 0 ? Between(-70, 2, rng_) : Between(-220, 70, rng_)));
+    }
+    return Pack(
+        Exact(type, {1, 2000}, [&](At at) { return Number(numbers[at.j], numbers[1999 - at.j]); }));
+  }
+};
+GEMMD_SERVER_SUITE(ConvertTest);
+
+TEST_P(ConvertTest, ConvertsBetweenAllTypes) {
+  for (const Type from : AllTypes()) {
+    const std::string bytes = Samples(from);
+    v1::Op op;
+    v1::Matrix& input = *op.mutable_convert()->mutable_input();
+    input.set_type(from);
+    input.set_rows(1);
+    input.set_cols(std::ssize(bytes) * 8 / Bits(from));
+    input.set_data(bytes);
+    const Dense values = Read(server(), input);
+    for (const Type to : AllTypes()) {
+      if (to != from && (to == kE8m0 || (IsComplex(from) && !IsComplex(to)))) continue;
+      Case(Name(from) + " to " + Name(to), [&] {
+        op.mutable_convert()->mutable_output()->set_type(to);
+        const v1::Matrix output = server().Run(op).convert().output();
+        const Dense want = Exact(to, values.shape, [&](At at) {
+          return IsInteger(from) && IsInteger(to) ? Wrap(to, BitsOf(values[at])) : values[at];
+        });
+        EXPECT_TRUE(Right(to == from ? ByteMismatch(std::string(output.data()), bytes)
+                                     : BitMismatch(Read(server(), output), want)));
+      });
+    }
+  }
+}
+
+TEST_P(ConvertTest, ChangesOrderAndTransposes) {
+  for (const auto& [from, to] : {std::pair(kU8, kU8),
+                                 {kF16, kF16},
+                                 {kF32, kBf16},
+                                 {kF32, kF32},
+                                 {kI64, kI64},
+                                 {kC64, kC64},
+                                 {kC128, kC64},
+                                 {kE2m1, kE2m1},
+                                 {kF32, kE2m1}}) {
+    for (int layout = 0; layout < 16; ++layout) {
+      Case(absl::StrCat(Name(from), " to ", Name(to), ", layout ", layout), [&] {
+        const Shape shape = rng_() % 2 == 0 ? Shape{66, 34, 2} : Shape{64, 96};
+        const int64_t step = Between(0, 1, rng_) * (to == kE2m1 ? 2 : 1);
+        const auto storage = [&](bool column_major) {
+          return Storage{Place::kBuffer, column_major, /*pad=*/step,
+                         /*gap=*/step,   false,        /*offset=*/step};
+        };
+        const auto transpose = static_cast<v1::Transpose>(1 + layout / 4);
+        Operand input = RandomOperand(server(), {from, storage((layout & 1) != 0), transpose},
+                                      shape, Values::kFull, rng_);
+        const Destination output(server(), to, shape, storage((layout & 2) != 0));
+        v1::Op op;
+        *op.mutable_convert()->mutable_input() = input.matrix;
+        *op.mutable_convert()->mutable_output() = output.output();
+        op.mutable_convert()->set_transpose(transpose);
+        input.values.type = to;
+        EXPECT_TRUE(
+            Right(Mismatch(output.Fetch(server().Run(op).convert().output()), input.values)));
+      });
+    }
+  }
+}
+
+bool IsBinary(v1::Function function) { return function <= v1::FUNCTION_DIVIDE; }
+
+template <typename T>
+T Arithmetic(v1::Function function, T x, T y) {
+  if (function == v1::FUNCTION_ADD) return x + y;
+  if (function == v1::FUNCTION_SUBTRACT) return x - y;
+  return function == v1::FUNCTION_MULTIPLY ? x * y : x / y;
+}
+
+Expected Elementwise(v1::Function function, const Dense& x, const Dense& y, Type type) {
+  const Real epsilon = Epsilon(x.type, y.type, type);
+  if (function >= v1::FUNCTION_RELU) {
+    return Activate(
+        {x}, static_cast<v1::Activation>(v1::ACTIVATION_RELU + (function - v1::FUNCTION_RELU)),
+        epsilon, type);
+  }
+  const Shape shape{std::max(x.shape.rows, y.shape.rows), std::max(x.shape.cols, y.shape.cols),
+                    std::max(x.shape.batch, y.shape.batch)};
+  Expected want;
+  want.values = Exact(type, shape, [&](At at) -> Number {
+    if (IsInteger(type)) return Wrap(type, Arithmetic(function, BitsOf(x[at]), BitsOf(y[at])));
+    const Number value = function == v1::FUNCTION_SQRT ? std::sqrt(x[at].real())
+                         : IsComplex(type) ? Arithmetic(function, x[at], y[at])
+                                           : Arithmetic(function, x[at].real(), y[at].real());
+    want.tolerance.push_back(std::abs(value) * epsilon * (IsComplex(type) ? 4 : 1));
+    return value;
+  });
+  return want;
+}
+
+class ElementwiseTest : public ServerTest {
+ protected:
+  static v1::Op Op(v1::Function function, const v1::Matrix& x, const v1::Matrix& y,
+                   const v1::Output& output) {
+    v1::Op op;
+    op.mutable_elementwise()->set_function(function);
+    *op.mutable_elementwise()->mutable_x() = x;
+    if (IsBinary(function)) *op.mutable_elementwise()->mutable_y() = y;
+    *op.mutable_elementwise()->mutable_output() = output;
+    return op;
+  }
+
+  void CheckFunction(v1::Function function, const Dense& x, const Dense& y, Type type,
+                     Storage storage = {}) {
+    Case("elementwise", [&] {
+      const Expected want = Elementwise(function, x, y, type);
+      const Destination output(server(), type, want.values.shape, storage);
+      const v1::Op op = Op(function, Put(server(), x, storage), Put(server(), y), output.output());
+      EXPECT_TRUE(Right(Mismatch(output.Fetch(server().Run(op).elementwise().output()), want)))
+          << " | " << Brief(op);
+    });
+  }
+};
+GEMMD_SERVER_SUITE(ElementwiseTest);
+
+TEST_P(ElementwiseTest, AppliesEveryFunction) {
+  for (const Types types : {Types{kF64, kF64, kF64},
+                            {kF32, kF32, kF32},
+                            {kF16, kF16, kF16},
+                            {kBf16, kBf16, kBf16},
+                            {kF16, kF32, kBf16},
+                            {kI32, kI32, kF64},
+                            {kI8, kI8, kI8},
+                            {kI32, kI16, kI32},
+                            {kI64, kI64, kI64},
+                            {kC64, kC64, kC64},
+                            {kC128, kF32, kC128}}) {
+    for (int number = 1; number <= v1::Function_MAX; ++number) {
+      const auto function = static_cast<v1::Function>(number);
+      if (IsComplex(types.d) && !IsBinary(function)) continue;
+      if (IsInteger(types.d) && function >= v1::FUNCTION_DIVIDE && function != v1::FUNCTION_RELU)
+        continue;
+      if (types.a == kI32 && types.d == kF64 && !IsBinary(function)) continue;
+      for (const Shape shape : {Shape{7, 13, 2}, Shape{16, 256}}) {
+        Dense x = Random(types.a, shape, Values::kFull, rng_);
+        Dense y = Random(types.b, shape, Values::kFull, rng_);
+        if (!IsInteger(types.a) && !IsComplex(types.a)) {
+          for (Number& element : x.elements) element *= 8;
+          x.elements[1] = kNan;
+          x.elements[2] = -1024;
+          x.elements[3] = 1024;
+          y.elements[4] = 0;
+        }
+        CheckFunction(function, x, y, types.d, shape.batch == 2 ? kOddlyStored : Storage{});
+      }
+    }
+  }
+}
+
+TEST_P(ElementwiseTest, BroadcastsEveryExtent) {
+  const auto random = [&](int ones) {
+    return Random(kF32, {(ones & 1) != 0 ? 1 : 5, (ones & 2) != 0 ? 1 : 8, (ones & 4) != 0 ? 1 : 3},
+                  Values::kFull, rng_);
+  };
+  for (int x = 0; x < 8; ++x) {
+    for (int y = 0; y < 8; ++y) CheckFunction(v1::FUNCTION_SUBTRACT, random(x), random(y), kF32);
+  }
+}
+
+TEST_P(ElementwiseTest, WritesOverAnArgument) {
+  const Dense x = Random(kBf16, {33, 65}, Values::kFull, rng_);
+  const Destination both(server(), x, kResident);
+  const v1::Op op = Op(v1::FUNCTION_MULTIPLY, both.operand(), both.operand(), both.output());
+  EXPECT_TRUE(Right(Mismatch(both.Fetch(server().Run(op).elementwise().output()),
+                             Elementwise(v1::FUNCTION_MULTIPLY, x, x, kBf16))));
+}
+
+TEST_P(ElementwiseTest, ChoosesTheDefaultResultType) {
+  const struct {
+    v1::Function function;
+    Types types;
+  } cases[] = {{v1::FUNCTION_ADD, {kF16, kBf16, kF32}},
+               {v1::FUNCTION_ADD, {kF16, kNoType, kF16}},
+               {v1::FUNCTION_ADD, {kI8, kI16, kI16}},
+               {v1::FUNCTION_DIVIDE, {kI16, kI16, kF64}}};
+  for (const auto& [function, types] : cases) {
+    auto x = Parse<v1::Matrix>("rows: 1 cols: 1 values: 2");
+    v1::Matrix y = x;
+    x.set_type(types.a);
+    y.set_type(types.b);
+    EXPECT_EQ(Name(server().Run(Op(function, x, y, {})).elementwise().output().type()),
+              Name(types.d));
+  }
+}
+
+class AddRmsNormTest : public ServerTest {};
+GEMMD_SERVER_SUITE(AddRmsNormTest);
+
+Expected RmsNorm(const Dense& sum, const Dense& weight, Real epsilon, Type type) {
+  std::vector<Real> squares(sum.shape.rows);
+  ForEach(sum.shape, [&](At at) { squares[at.i] += sum[at].real() * sum[at].real(); });
+  Expected want;
+  want.values = Exact(type, sum.shape, [&](At at) {
+    const Real value =
+        sum[at].real() / std::sqrt(squares[at.i] / sum.shape.cols + epsilon) * weight[at].real();
+    want.tolerance.push_back(std::abs(value) * (8 + std::sqrt(sum.shape.cols)) * FLT_EPSILON);
+    return value;
+  });
+  return want;
+}
+
+TEST_P(AddRmsNormTest, NormalizesTheRoundedSum) {
+  for (const Types types :
+       {Types{kF32, kF32, kF32}, {kF16, kF16, kF16}, {kBf16, kBf16, kBf16}, {kBf16, kF32, kF32}}) {
+    for (const Shape shape : {Shape{1, 1}, {7, 33}, {300, 64}, {3, 4096}, {2, 20'001}}) {
+      for (const std::string_view variant : {"alone", "oddly stored", "in place"}) {
+        Case(
+            absl::StrCat(Name(types.a), " + ", Name(types.b), " ", Name(shape), " ", variant), [&] {
+              const bool alone = variant == "alone";
+              const bool in_place = variant == "in place" && types.a == types.b;
+              const Storage storage = variant == "oddly stored" ? kOddlyStored : kResident;
+              const Dense x = Random(types.a, shape, Values::kFull, rng_);
+              const Dense residual =
+                  alone ? Filled(kF32, {}, 0) : Random(types.b, shape, Values::kFull, rng_);
+              const Dense weight = alone ? Filled(kF32, {}, 1)
+                                         : Random(types.b, {1, shape.cols}, Values::kFull, rng_);
+              const Destination output(server(), in_place ? x : Dense{types.d, shape}, storage);
+              const Destination sum(server(), in_place ? residual : Dense{types.a, shape}, storage);
+
+              v1::Op op;
+              v1::AddRmsNormOp& norm = *op.mutable_add_rms_norm();
+              *norm.mutable_x() = in_place ? output.operand() : Put(server(), x, storage);
+              *norm.mutable_output() = output.output();
+              if (!alone) {
+                *norm.mutable_residual() = in_place ? sum.operand() : Put(server(), residual);
+                *norm.mutable_weight() = Put(server(), weight, storage);
+                *norm.mutable_sum() = sum.output();
+                norm.set_epsilon(0.25);
+              }
+              const v1::AddRmsNormResult result = server().Run(op).add_rms_norm();
+              const Dense want_sum =
+                  Rounded(types.a, shape, [&](At at) { return Round(kF32, x[at] + residual[at]); });
+              EXPECT_TRUE(Right(Mismatch(output.Fetch(result.output()),
+                                         RmsNorm(want_sum, weight, alone ? 1e-6 : 0.25, types.d))));
+              if (!alone) {
+                EXPECT_TRUE(Right(Mismatch(sum.Fetch(result.sum()), want_sum)));
+              }
+            });
+      }
+    }
+  }
+}
+
+class TopKTest : public ServerTest {
+ protected:
+  // `score` gives element (i, j) of an input of this type and shape.
+  void ExpectTop(const v1::TopKResult& result, Type type, Shape shape, int64_t k,
+                 const std::function<Real(int64_t, int64_t)>& score) {
+    Dense indices = Filled(kI64, {shape.rows, k}, 0);
+    std::vector<Real> row(shape.cols);
+    std::vector<int64_t> order(shape.cols);
+    for (int64_t i = 0; i < shape.rows; ++i) {
+      for (int64_t j = 0; j < shape.cols; ++j) row[j] = score(i, j);
+      std::iota(order.begin(), order.end(), 0);
+      std::partial_sort(order.begin(), order.begin() + k, order.end(), [&](int64_t x, int64_t y) {
+        if (std::isnan(row[x]) != std::isnan(row[y])) return std::isnan(row[y]);
+        return row[x] > row[y] || (!(row[x] < row[y]) && x < y);
+      });
+      for (int64_t j = 0; j < k; ++j) indices[{0, i, j}] = order[j];
+    }
+    const Dense scores = Exact(type, indices.shape, [&](At at) {
+      return score(at.i, static_cast<int64_t>(indices[at].real()));
+    });
+    EXPECT_TRUE(Right(Mismatch(Read(server(), result.indices()), indices)));
+    EXPECT_TRUE(Right(Mismatch(Read(server(), result.scores()), scores)));
+  }
+
+  void CheckTop(const Dense& input, int64_t k, Storage storage = {}) {
+    Case(absl::StrCat(Name(input.type), " ", Name(input.shape), ", k = ", k), [&] {
+      v1::Op op;
+      *op.mutable_top_k()->mutable_input() = Put(server(), input, storage);
+      op.mutable_top_k()->set_k(k);
+      ExpectTop(server().Run(op).top_k(), input.type, input.shape, k,
+                [&](int64_t i, int64_t j) { return input[{0, i, j}].real(); });
+    });
+  }
+};
+GEMMD_SERVER_SUITE(TopKTest);
+
+TEST_P(TopKTest, SortsEveryTypeWithTiesToTheLowestIndex) {
+  for (const Type type : {kF64, kF32, kF16, kBf16, kI8, kI16, kI32, kI64, kU8}) {
+    for (const Values values : {Values::kFull, Values::kSmallIntegers}) {
+      CheckTop(Random(type, {1, 1}, values, rng_), 1);
+      CheckTop(Random(type, {70, 37}, values, rng_), 37, kOddlyStored);
+      CheckTop(Random(type, {3, 5000}, values, rng_), 1024);
+    }
+  }
+}
+
+TEST_P(TopKTest, SearchesLongRows) {
+  for (const int64_t k : {1, 100}) {
+    CheckTop(Random(kBf16, {2, 150'001}, Values::kFull, rng_), k);
+    CheckTop(Exact(kF32, {1, 150'001}, [](At at) { return at.j; }), k);
+  }
+}
+
+TEST_P(TopKTest, PutsNanLastAndTiesZeros) {
+  constexpr Real kRow[] = {kNan, -0.0L, -kInf, 0, -kNan, kInf, -0.0L, -1};
+  for (const Type type : {kF64, kF32, kF16, kBf16}) {
+    for (const int64_t n : {8, 1000}) {
+      CheckTop(Exact(type, {2, n}, [&](At at) { return at.i == 0 ? kRow[at.j % 8] : kNan; }), n);
+    }
+  }
+}
+
+TEST_P(TopKTest, SearchesAProductOfMoreScoresThanOneTile) {
+  constexpr int64_t kQueries = 33;
+  constexpr int64_t kEntries = 520'002;
+  constexpr int64_t kDepth = 4;
+  static_assert(kQueries * kEntries > 1 << 24);
+  const auto random_bytes = [&](int64_t count) {
+    std::string bytes(count, 0);
+    for (char& byte : bytes) byte = static_cast<char>(rng_());
+    return bytes;
+  };
+  const std::string queries = random_bytes(kQueries * kDepth);
+  const std::string bias = random_bytes(kEntries / 2);
+  const std::string half = random_bytes(kEntries / 2 * kDepth);
+  const std::string table = half + half;  // Every score ties with one in a distant tile.
+  const auto request = Parse<v1::ExecuteRequest>(absl::Substitute(
+      R"(ops {gemm {a {type: DATA_TYPE_I8 rows: $0 cols: $2 buffer {id: '$3'}}
+                    b {type: DATA_TYPE_I8 rows: $1 cols: $2 buffer {id: '$4'}}
+                    bias {type: DATA_TYPE_I8 rows: 1 cols: $1 buffer {id: '$5'}}
+                    transpose_b: TRANSPOSE_TRANSPOSE output {type: DATA_TYPE_F32 name: 'scores'}}}
+         ops {top_k {input {value: 'scores'} k: 11}})",
+      kQueries, kEntries, kDepth, server().Upload(queries), server().Upload(table),
+      server().Upload(bias + bias)));
+  ExpectTop(server().Call(request).results().at(1).top_k(), kF32, {kQueries, kEntries}, 11,
+            [&](int64_t i, int64_t j) {
+              const auto number = [](char byte) {
+                return (static_cast<uint8_t>(byte) ^ 128) - 128;
+              };
+              int sum = number(bias[j % (kEntries / 2)]);
+              for (int64_t p = 0; p < kDepth; ++p) {
+                sum += number(queries[i * kDepth + p]) * number(table[j * kDepth + p]);
+              }
+              return sum;
+            });
+}
+
+}  // namespace
+}  // namespace gemmd::test

@@ -1,0 +1,177 @@
+#include "tests/support/client.h"
+
+#include <google/protobuf/text_format.h>
+#include <grpcpp/create_channel.h>
+#include <grpcpp/generic/generic_stub.h>
+
+#include "absl/strings/str_cat.h"
+#include "gemmd/v1/service.grpc.pb.h"
+#include "gemmd/wire/v1/status.pb.h"
+
+namespace gemmd::test {
+namespace {
+
+Outcome OutcomeOf(const grpc::Status& status) {
+  Outcome outcome{static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
+  wire::v1::Status details;
+  if (!details.ParseFromString(status.error_details())) return outcome;
+  for (const google::protobuf::Any& detail : details.details()) {
+    wire::v1::ErrorInfo info;
+    if (detail.type_url() == "type.googleapis.com/google.rpc.ErrorInfo" &&
+        info.ParseFromString(detail.value()) && info.domain() == "gemmd" &&
+        v1::ErrorReason_Parse(absl::StrCat("ERROR_REASON_", info.reason()), &outcome.reason)) {
+      break;
+    }
+  }
+  return outcome;
+}
+
+void SetTimeout(grpc::ClientContext& context, absl::Duration timeout) {
+  context.set_deadline(std::chrono::system_clock::now() + absl::ToChronoMicroseconds(timeout));
+}
+
+// `start` takes the arguments of a callback stub's unary method.
+template <typename Response, typename Request, typename StartFunction>
+Pending<Response> StartCall(Request request, absl::Duration timeout, StartFunction start) {
+  struct State {
+    grpc::ClientContext context;
+    Request request;
+    Response response;
+    std::promise<Reply<Response>> promise;
+  };
+  auto state = std::make_shared<State>();
+  state->request = std::move(request);
+  SetTimeout(state->context, timeout);
+  Pending<Response> pending{state->promise.get_future(), [state] { state->context.TryCancel(); }};
+  start(&state->context, &state->request, &state->response, [state](const grpc::Status& status) {
+    state->promise.set_value({OutcomeOf(status), std::move(state->response)});
+  });
+  return pending;
+}
+
+class GrpcStream final : public Stream {
+ public:
+  explicit GrpcStream(v1::GemmService::Stub& stub) {
+    SetTimeout(context_, Client::kTimeout);
+    stream_ = stub.ExecuteStream(&context_);
+  }
+  ~GrpcStream() override { context_.TryCancel(); }
+
+  bool Write(const v1::ExecuteStreamRequest& request) override { return stream_->Write(request); }
+  void WritesDone() override { stream_->WritesDone(); }
+  std::optional<v1::ExecuteStreamResponse> Read() override {
+    v1::ExecuteStreamResponse response;
+    if (!stream_->Read(&response)) return std::nullopt;
+    return response;
+  }
+  Outcome Finish() override { return OutcomeOf(stream_->Finish()); }
+  void Cancel() override { context_.TryCancel(); }
+
+ private:
+  grpc::ClientContext context_;
+  std::unique_ptr<grpc::ClientReaderWriter<v1::ExecuteStreamRequest, v1::ExecuteStreamResponse>>
+      stream_;
+};
+
+}  // namespace
+
+std::string Outcome::ToString() const {
+  return absl::StrCat(absl::StatusCodeToString(code), " (", v1::ErrorReason_Name(reason),
+                      "): ", message);
+}
+
+struct Client::Connection {
+  std::shared_ptr<grpc::Channel> channel;
+  v1::GemmService::Stub stub{channel};
+};
+
+Client::Client(const std::string& address, int max_reply_bytes) {
+  grpc::ChannelArguments arguments;
+  arguments.SetMaxReceiveMessageSize(max_reply_bytes);
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  connection_ = std::make_unique<Connection>(
+      grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments));
+}
+
+Client::~Client() = default;
+
+#define GEMMD_DEFINE_START(Rpc)                                                                  \
+  Pending<v1::Rpc##Response> Client::Start(v1::Rpc##Request request, absl::Duration timeout)     \
+      const {                                                                                    \
+    return StartCall<v1::Rpc##Response>(std::move(request), timeout, [this](auto... arguments) { \
+      connection_->stub.async()->Rpc(std::move(arguments)...);                                   \
+    });                                                                                          \
+  }
+GEMMD_UNARY_RPCS(GEMMD_DEFINE_START)
+#undef GEMMD_DEFINE_START
+
+Reply<std::string> Client::TryBytes(const std::string& method, const std::string& request) const {
+  grpc::GenericStub stub(connection_->channel);
+  grpc::Slice slice(request);
+  const auto start = [&](grpc::ClientContext* context, auto... arguments) {
+    stub.UnaryCall(context, method, {}, std::move(arguments)...);
+  };
+  const Reply<grpc::ByteBuffer> reply =
+      StartCall<grpc::ByteBuffer>(grpc::ByteBuffer(&slice, 1), kTimeout, start).Wait();
+  if (!reply.ok() || !reply.response.DumpToSingleSlice(&slice).ok()) return {reply, ""};
+  return {reply, std::string(slice.begin(), slice.end())};
+}
+
+std::unique_ptr<Stream> Client::OpenStream() const {
+  return std::make_unique<GrpcStream>(connection_->stub);
+}
+
+v1::OpResult Client::Run(const v1::Op& op) const {
+  v1::ExecuteRequest request;
+  *request.add_ops() = op;
+  return Call(request).results().at(0);
+}
+
+std::string Client::Upload(std::string_view bytes) const {
+  v1::CreateBufferRequest request;
+  request.set_bytes(std::max<int64_t>(std::ssize(bytes), 1));
+  std::string id = Call(request).buffer().id();
+  Write(id, bytes);
+  return id;
+}
+
+void Client::Write(const std::string& id, std::string_view bytes, int64_t offset) const {
+  v1::WriteBufferRequest request;
+  request.mutable_buffer()->set_id(id);
+  request.mutable_buffer()->set_offset(offset);
+  request.set_data(bytes);
+  Call(request);
+}
+
+std::string Client::Download(const std::string& id) const {
+  v1::ReadBufferRequest request;
+  request.mutable_buffer()->set_id(id);
+  return std::string(Call(request).data());
+}
+
+void Client::Delete(const std::string& id) const {
+  v1::DeleteBufferRequest request;
+  request.mutable_buffer()->set_id(id);
+  Call(request);
+}
+
+void MergeText(std::string_view text, google::protobuf::Message& message) {
+  if (!google::protobuf::TextFormat::MergeFromString(text, &message)) {
+    throw std::invalid_argument(absl::StrCat("not a ", message.GetTypeName(), ": ", text));
+  }
+}
+
+std::string Brief(const google::protobuf::Message& message) {
+  constexpr size_t kMaxLength = 1500;
+  google::protobuf::TextFormat::Printer printer;
+  printer.SetSingleLineMode(true);
+  printer.SetUseShortRepeatedPrimitives(true);
+  printer.SetTruncateStringFieldLongerThan(2);
+  std::string text;
+  if (!printer.PrintToString(message, &text)) return "(unprintable)";
+  return text.substr(0, kMaxLength);
+}
+
+}  // namespace gemmd::test
