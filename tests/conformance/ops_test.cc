@@ -293,26 +293,23 @@ TEST_P(AddRmsNormTest, NormalizesTheRoundedSum) {
 
 class TopKTest : public ServerTest {
  protected:
-  // `score` gives element (i, j) of an input of this type and shape.
-  void ExpectTop(const v1::TopKResult& result, Type type, Shape shape, int64_t k,
-                 const std::function<Real(int64_t, int64_t)>& score) {
-    Dense indices = Filled(kI64, {shape.rows, k}, 0);
-    std::vector<Real> row(shape.cols);
-    std::vector<int64_t> order(shape.cols);
-    for (int64_t i = 0; i < shape.rows; ++i) {
-      for (int64_t j = 0; j < shape.cols; ++j) row[j] = score(i, j);
-      std::iota(order.begin(), order.end(), 0);
-      std::partial_sort(order.begin(), order.begin() + k, order.end(), [&](int64_t x, int64_t y) {
-        if (std::isnan(row[x]) != std::isnan(row[y])) return std::isnan(row[y]);
-        return row[x] > row[y] || (!(row[x] < row[y]) && x < y);
+  // The rows of the input are those of `distinct`, repeated until there are `rows` of them.
+  void ExpectTop(const v1::TopKResult& result, const Dense& distinct, int64_t rows, int64_t k) {
+    const int64_t period = distinct.shape.rows;
+    std::vector<std::vector<int64_t>> orders(period, std::vector<int64_t>(distinct.shape.cols));
+    for (int64_t i = 0; i < period; ++i) {
+      std::iota(orders[i].begin(), orders[i].end(), 0);
+      std::ranges::stable_sort(orders[i], [&](int64_t left, int64_t right) {
+        const Real x = distinct[{0, i, left}].real();
+        const Real y = distinct[{0, i, right}].real();
+        return std::isnan(y) ? !std::isnan(x) : x > y;
       });
-      for (int64_t j = 0; j < k; ++j) indices[{0, i, j}] = order[j];
     }
-    const Dense scores = Exact(type, indices.shape, [&](At at) {
-      return score(at.i, static_cast<int64_t>(indices[at].real()));
-    });
-    EXPECT_TRUE(Right(Mismatch(Read(server(), result.indices()), indices)));
-    EXPECT_TRUE(Right(Mismatch(Read(server(), result.scores()), scores)));
+    const auto index = [&](At at) { return orders[at.i % period][at.j]; };
+    const auto score = [&](At at) { return distinct[{0, at.i % period, index(at)}]; };
+    EXPECT_TRUE(Right(Mismatch(Read(server(), result.indices()), Exact(kI64, {rows, k}, index))));
+    EXPECT_TRUE(
+        Right(Mismatch(Read(server(), result.scores()), Exact(distinct.type, {rows, k}, score))));
   }
 
   void CheckTop(const Dense& input, int64_t k, Storage storage = {}) {
@@ -320,8 +317,7 @@ class TopKTest : public ServerTest {
       v1::Op op;
       *op.mutable_top_k()->mutable_input() = Put(server(), input, storage);
       op.mutable_top_k()->set_k(k);
-      ExpectTop(server().Run(op).top_k(), input.type, input.shape, k,
-                [&](int64_t i, int64_t j) { return input[{0, i, j}].real(); });
+      ExpectTop(server().Run(op).top_k(), input, input.shape.rows, k);
     });
   }
 };
@@ -353,39 +349,38 @@ TEST_P(TopKTest, PutsNanLastAndTiesZeros) {
   }
 }
 
-TEST_P(TopKTest, SearchesAProductOfMoreScoresThanOneTile) {
-  constexpr int64_t kQueries = 33;
-  constexpr int64_t kEntries = 520'002;
-  constexpr int64_t kDepth = 4;
-  static_assert(kQueries * kEntries > 1 << 24);
-  const auto random_bytes = [&](int64_t count) {
-    std::string bytes(count, 0);
-    for (char& byte : bytes) byte = static_cast<char>(rng_());
-    return bytes;
-  };
-  const std::string queries = random_bytes(kQueries * kDepth);
-  const std::string bias = random_bytes(kEntries / 2);
-  const std::string half = random_bytes(kEntries / 2 * kDepth);
-  const std::string table = half + half;  // Every score ties with one in a distant tile.
-  const auto request = Parse<v1::ExecuteRequest>(absl::Substitute(
-      R"(ops {gemm {a {type: DATA_TYPE_I8 rows: $0 cols: $2 buffer {id: '$3'}}
-                    b {type: DATA_TYPE_I8 rows: $1 cols: $2 buffer {id: '$4'}}
-                    bias {type: DATA_TYPE_I8 rows: 1 cols: $1 buffer {id: '$5'}}
-                    transpose_b: TRANSPOSE_TRANSPOSE output {type: DATA_TYPE_F32 name: 'scores'}}}
-         ops {top_k {input {value: 'scores'} k: 11}})",
-      kQueries, kEntries, kDepth, server().Upload(queries), server().Upload(table),
-      server().Upload(bias + bias)));
-  ExpectTop(server().Call(request).results().at(1).top_k(), kF32, {kQueries, kEntries}, 11,
-            [&](int64_t i, int64_t j) {
-              const auto number = [](char byte) {
-                return (static_cast<uint8_t>(byte) ^ 128) - 128;
-              };
-              int sum = number(bias[j % (kEntries / 2)]);
-              for (int64_t p = 0; p < kDepth; ++p) {
-                sum += number(queries[i * kDepth + p]) * number(table[j * kDepth + p]);
-              }
-              return sum;
-            });
+TEST_P(TopKTest, SearchesAProductOfSeveralTiles) {
+  constexpr int64_t kQueries = 1024;
+  constexpr int64_t kDistinctQueries = 7;
+  constexpr int64_t kEntries = 50'001;
+  constexpr int64_t kDepth = 16;
+  static_assert(kQueries * kEntries > 3 << 24, "more than three tiles of scores");
+  for (const Recipe recipe : {kNoRecipe, kMxfp8}) {
+    Case(v1::Recipe_Name(recipe), [&] {
+      // Scores are small integers, so the best tie with each other across the tiles.
+      const Dense queries = Random(kBf16, {kDistinctQueries, kDepth}, Values::kSmallIntegers, rng_);
+      const Dense bias = Random(kF32, {1, kEntries}, Values::kSmallIntegers, rng_);
+      const Operand table = RandomOperand(server(),
+                                          {.type = recipe == kNoRecipe ? kBf16 : kE4m3,
+                                           .storage = kResident,
+                                           .transpose = v1::TRANSPOSE_TRANSPOSE,
+                                           .recipe = recipe,
+                                           .scales = ScaleForm::kSwizzled},
+                                          {kDepth, kEntries}, Values::kSmallIntegers, rng_);
+      auto request = Parse<v1::ExecuteRequest>(R"(
+          ops {gemm {transpose_b: TRANSPOSE_TRANSPOSE output {type: DATA_TYPE_F32 name: 'scores'}}}
+          ops {top_k {input {value: 'scores'} k: 40}})");
+      v1::GemmRequest& gemm = *request.mutable_ops(0)->mutable_gemm();
+      *gemm.mutable_a() = Put(server(), Exact(kBf16, {kQueries, kDepth}, [&](At at) {
+                                return queries[{0, at.i % kDistinctQueries, at.j}];
+                              }));
+      *gemm.mutable_b() = table.matrix;
+      *gemm.mutable_bias() = Put(server(), bias);
+      ExpectTop(server().Call(request).results().at(1).top_k(),
+                Multiply({.a = queries, .b = table.values, .bias = bias, .result = kF32}).values,
+                kQueries, 40);
+    });
+  }
 }
 
 }  // namespace

@@ -44,7 +44,7 @@ TEST(ReferenceTest, QuantizesKnownValues) {
 }
 
 TEST(ReferenceTest, TellsLostPrecisionFromRounding) {
-  Rng rng;
+  Rng rng(GTEST_FLAG_GET(random_seed));
   const auto rounded = [](const Dense& matrix, Type through) {
     return Rounded(matrix.type, matrix.shape, [&](At at) { return Round(through, matrix[at]); });
   };

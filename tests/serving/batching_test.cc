@@ -1,6 +1,7 @@
 // Requests that wait together share a launch, and each gets the answer that it would get alone.
 #include <algorithm>
 
+#include "absl/strings/str_replace.h"
 #include "tests/support/server_test.h"
 
 namespace gemmd::test {
@@ -205,6 +206,67 @@ TEST_P(BatchingTest, ProgramsOnTheSameWeightsShareTheirLaunches) {
     EXPECT_TRUE(Right(Mismatch(
         Read(holding_server(), replies[i].response.results().at(2).gemm().d()), wants[i])));
     EXPECT_EQ(replies[i].response.stats().batch_size(), kCount);
+  }
+}
+
+// Ops that mix rows, pad them or turn them into columns must keep programs apart. Each program
+// multiplies its own rows by shared weights into `h`, and then goes on in one of these ways.
+TEST_P(BatchingTest, AnyProgramGivesTheSameBytesMergedAsAlone) {
+  std::vector<std::string> endings = {
+      "top_k {input {value: 'h'} k: 3}",
+      "add_rms_norm {x {value: 'h'} residual {value: 'h'} weight {$W window {rows: 1}} sum {}}",
+      "convert {input {value: 'h'} transpose: TRANSPOSE_TRANSPOSE}",
+      "convert {input {value: 'h'} output {order: ORDER_COLUMN_MAJOR leading_dimension: 130}}",
+      "convert {input {value: 'h' window {rows: 1}}}",
+      "convert {input {value: 'h' window {col: 3 cols: 5}} output {leading_dimension: 7}}",
+      "elementwise {function: FUNCTION_ADD x {value: 'h'} y {value: 'h' window {rows: 1}}}",
+      "elementwise {function: FUNCTION_ADD x {value: 'h'} y {value: 'h' window {cols: 1}}}",
+      "elementwise {function: FUNCTION_ADD x {value: 'h'} y {$W window {row: 1 rows: 1}}}",
+      "elementwise {function: FUNCTION_ADD x {value: 'h'} y {$W window {row: 2 rows: 1}}}",
+      "gemm {a {value: 'h'} b {value: 'h'} transpose_a: TRANSPOSE_TRANSPOSE}",
+      "gemm {a {value: 'h'} b {value: 'h'} transpose_b: TRANSPOSE_TRANSPOSE}",
+      "gemm {a {$W} b {value: 'h'} transpose_b: TRANSPOSE_TRANSPOSE bias {$W window {cols: 1}}}",
+      "gemm {a {value: 'h'} b {$W} alpha {matrix {value: 'h' window {rows: 1 cols: 1}}}}",
+      "gemm {a {value: 'h'} b {$W} c {value: 'h'} beta {real: 2} bias {value: 'h' window {rows: "
+      "1}}}"};
+  for (const Recipe recipe : kRecipes) {
+    std::vector<std::string> ways = {""};
+    if (DefaultElementType(recipe) != kE2m1)
+      ways.emplace_back("orientation: ORIENTATION_COLUMNWISE");
+    if (CanSwizzle(recipe)) ways.emplace_back("layout: SCALE_LAYOUT_SWIZZLED");
+    for (const std::string& how : ways) {
+      const std::string quantize =
+          absl::Substitute("quantize {input {value: 'h'} quantization {recipe: $0 $1}",
+                           v1::Recipe_Name(recipe), how);
+      endings.push_back(quantize + "}");
+      endings.push_back(quantize + " output {name: 'q'}}} ops {dequantize {input {value: 'q'}}");
+    }
+  }
+  const v1::Matrix weights = Put(
+      holding_server(), Random(kF32, {32, 32}, Values::kSmallIntegers, rng_), {Place::kDescribed});
+  std::vector<v1::ExecuteRequest> requests;
+  for (const std::string& ending : endings) {
+    for (const int64_t rows : {1, 1, 1, 4, 4, 32, 32, 128, 128}) {
+      requests.push_back(Parse<v1::ExecuteRequest>(
+          absl::StrReplaceAll("ops {gemm {b {$W} output {name: 'h'}}} ops {" + ending + "}",
+                              {{"$W", "buffer {id: '" + weights.buffer().id() + "'}"}})));
+      *requests.back().mutable_ops(0)->mutable_gemm()->mutable_a() =
+          Put(holding_server(), Random(kF32, {rows, 32}, Values::kSmallIntegers, rng_));
+    }
+  }
+  auto merged = Together(requests);
+  for (v1::ExecuteRequest& request : requests) request.mutable_options()->set_reproducible(true);
+  auto alone = Together(requests);
+  for (size_t i = 0; i < requests.size(); ++i) {
+    Case(Brief(requests[i]), [&] {
+      ASSERT_TRUE(merged[i].ok() && alone[i].ok()) << merged[i].ToString();
+      const std::string stats = Brief(merged[i].response.stats());
+      merged[i].response.clear_stats();
+      alone[i].response.clear_stats();
+      EXPECT_TRUE(Right(ByteMismatch(merged[i].response.SerializeAsString(),
+                                     alone[i].response.SerializeAsString())))
+          << " | " << stats;
+    });
   }
 }
 

@@ -32,7 +32,7 @@ void SetTimeout(grpc::ClientContext& context, absl::Duration timeout) {
 
 // `start` takes the arguments of a callback stub's unary method.
 template <typename Response, typename Request, typename StartFunction>
-Pending<Response> StartCall(Request request, absl::Duration timeout, StartFunction start) {
+Pending<Response> StartCall(const Request& request, absl::Duration timeout, StartFunction start) {
   struct State {
     grpc::ClientContext context;
     Request request;
@@ -40,7 +40,7 @@ Pending<Response> StartCall(Request request, absl::Duration timeout, StartFuncti
     std::promise<Reply<Response>> promise;
   };
   auto state = std::make_shared<State>();
-  state->request = std::move(request);
+  state->request = request;
   SetTimeout(state->context, timeout);
   Pending<Response> pending{state->promise.get_future(), [state] { state->context.TryCancel(); }};
   start(&state->context, &state->request, &state->response, [state](const grpc::Status& status) {
@@ -97,12 +97,12 @@ Client::Client(const std::string& address, int max_reply_bytes) {
 
 Client::~Client() = default;
 
-#define GEMMD_DEFINE_START(Rpc)                                                                  \
-  Pending<v1::Rpc##Response> Client::Start(v1::Rpc##Request request, absl::Duration timeout)     \
-      const {                                                                                    \
-    return StartCall<v1::Rpc##Response>(std::move(request), timeout, [this](auto... arguments) { \
-      connection_->stub.async()->Rpc(std::move(arguments)...);                                   \
-    });                                                                                          \
+#define GEMMD_DEFINE_START(Rpc)                                                       \
+  Pending<v1::Rpc##Response> Client::Start(const v1::Rpc##Request& request,           \
+                                           absl::Duration timeout) const {            \
+    return StartCall<v1::Rpc##Response>(request, timeout, [this](auto... arguments) { \
+      connection_->stub.async()->Rpc(std::move(arguments)...);                        \
+    });                                                                               \
   }
 GEMMD_UNARY_RPCS(GEMMD_DEFINE_START)
 #undef GEMMD_DEFINE_START

@@ -90,9 +90,9 @@ class Client {
   ~Client();
 
   // Starts the RPC that takes `request`.
-#define GEMMD_DECLARE_START(Rpc)                                                                \
-  Pending<v1::Rpc##Response> Start(v1::Rpc##Request request, absl::Duration timeout = kTimeout) \
-      const;
+#define GEMMD_DECLARE_START(Rpc)                                    \
+  Pending<v1::Rpc##Response> Start(const v1::Rpc##Request& request, \
+                                   absl::Duration timeout = kTimeout) const;
   GEMMD_UNARY_RPCS(GEMMD_DECLARE_START)
 #undef GEMMD_DECLARE_START
 

@@ -67,7 +67,8 @@ class ServerTest : public testing::TestWithParam<const char*> {
   // A row that runs products, which share scalars, transposes and epilogue, as one list.
   void CheckArray(const std::vector<GemmCase>& gemms);
 
-  Rng rng_{20250101};
+  // The same for every test and run, unless --gtest_random_seed asks for other inputs.
+  Rng rng_{static_cast<uint64_t>(GTEST_FLAG_GET(random_seed))};
 
  private:
   std::vector<const TestServer*> used_;
