@@ -1,0 +1,19 @@
+# The client library. Its public headers, under include/, need only the standard library.
+add_library(gemmd_client SHARED
+  client.cc connection.cc decode.cc encode.cc instance.cc leases.cc pipeline.cc shared_memory.cc
+  staging.cc stream.cc thread_pool.cc transfer.cc values.cc)
+add_library(gemmd::client ALIAS gemmd_client)
+set_target_properties(gemmd_client PROPERTIES
+  EXPORT_NAME client
+  SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
+  LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+target_include_directories(gemmd_client PUBLIC
+  $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
+target_compile_options(gemmd_client PRIVATE -fno-semantic-interposition)
+target_link_libraries(gemmd_client PUBLIC gemmd_common PRIVATE gemmd_wire absl::flat_hash_map)
+target_link_options(gemmd_client PRIVATE
+  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:--no-undefined)
+# Some linkers do not follow the library's own search path to the libraries that it needs.
+target_link_options(gemmd_client INTERFACE "LINKER:-rpath-link,$<BUILD_INTERFACE:${CMAKE_LIBRARY_OUTPUT_DIRECTORY}>$<INSTALL_INTERFACE:$<INSTALL_PREFIX>/lib>")
+install(TARGETS gemmd_client EXPORT gemmd LIBRARY DESTINATION lib)
+install(DIRECTORY include/ DESTINATION include)
