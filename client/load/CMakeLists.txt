@@ -1,0 +1,3 @@
+# The load generator behind `gemmctl load` and the service benchmarks.
+add_library(gemmd_load STATIC engine.cc products.cc workload.cc)
+target_link_libraries(gemmd_load PUBLIC gemmd::client)
