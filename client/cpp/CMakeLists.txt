@@ -13,6 +13,8 @@ target_compile_options(gemmd_client PRIVATE -fno-semantic-interposition)
 target_link_libraries(gemmd_client PUBLIC gemmd_common PRIVATE gemmd_wire absl::flat_hash_map)
 target_link_options(gemmd_client PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:--no-undefined)
+# The headers use futures, which need the thread library before glibc 2.34.
+target_link_options(gemmd_client PUBLIC -pthread)
 # Some linkers do not follow the library's own search path to the libraries that it needs.
 target_link_options(gemmd_client INTERFACE "LINKER:-rpath-link,$<BUILD_INTERFACE:${CMAKE_LIBRARY_OUTPUT_DIRECTORY}>$<INSTALL_INTERFACE:$<INSTALL_PREFIX>/lib>")
 install(TARGETS gemmd_client EXPORT gemmd LIBRARY DESTINATION lib)

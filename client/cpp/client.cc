@@ -67,7 +67,7 @@ std::string IdOf(Instance& instance, const BufferRef& buffer, client::Deadline d
 Matrix Resolve(Instance& instance, Matrix matrix, client::Deadline deadline) {
   auto* buffer = std::get_if<BufferRef>(&matrix.source);
   if (buffer == nullptr) return matrix;
-  if (!matrix.type && buffer->offset == 0) {
+  if (matrix.rows == 0 && matrix.cols == 0 && buffer->offset == 0) {
     const Buffer found = LookUp(instance, *buffer, deadline);
     if (found.matrix) return found.matrix;
   }
