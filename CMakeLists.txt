@@ -39,7 +39,7 @@ include(cmake/Testing.cmake)
 
 add_subdirectory(proto)
 add_subdirectory(common)
-foreach(d kernels server client/cpp client/load client/cli client/blas examples tests bench)
+foreach(d common/files kernels server client/cpp client/load client/cli client/blas client/tests examples tests bench)
   if(EXISTS ${PROJECT_SOURCE_DIR}/${d}/CMakeLists.txt)
     add_subdirectory(${d})
   endif()
