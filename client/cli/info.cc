@@ -1,0 +1,46 @@
+#include <nlohmann/json.hpp>
+
+#include "client/cli/commands.h"
+#include "client/cli/text.h"
+
+namespace gemmd::cli {
+
+void Info(Session& session) {
+  const ServerInfo info = session.client().GetServerInfo(session.call_options());
+  const ServerLimits& limits = info.limits;
+  const Json json = {
+      {"version", info.version},
+      {"instance_id", info.instance_id},
+      {"direct_address", info.direct_address},
+      {"backend", info.backend},
+      {"device", info.device},
+      {"compute_capability", info.compute_capability},
+      {"memory_bytes", info.memory_bytes},
+      {"resident_bytes", info.resident_bytes},
+      {"lanes", info.lanes},
+      {"limits",
+       {{"max_message_bytes", limits.max_message_bytes},
+        {"max_list_entries", limits.max_list_entries},
+        {"max_ops", limits.max_ops},
+        {"max_run_time_seconds", std::chrono::duration<double>(limits.max_run_time).count()},
+        {"max_queued_requests", limits.max_queued_requests},
+        {"max_queued_bytes", limits.max_queued_bytes},
+        {"max_resident_bytes", limits.max_resident_bytes},
+        {"max_shared_bytes", limits.max_shared_bytes},
+        {"max_buffers", limits.max_buffers},
+        {"stream_window_bytes", limits.stream_window_bytes},
+        {"request_id_window", limits.request_id_window}}}};
+  if (session.json) return Print(json);
+
+  Table table;
+  const Json flat = json.flatten();
+  for (const auto& [path, value] : flat.items()) {
+    const std::string name = path.substr(path.rfind('/') + 1);
+    std::string text = value.is_string() ? value.get<std::string>() : value.dump();
+    if (name.ends_with("_bytes")) text = Size(value);
+    if (!text.empty()) table.push_back({name, text});
+  }
+  Print(table);
+}
+
+}  // namespace gemmd::cli
