@@ -1,0 +1,186 @@
+// The cases that make many calls, through the load engine.
+#include <algorithm>
+#include <cstdio>
+#include <future>
+
+#include "bench/service/cases.h"
+#include "bench/service/in_process.h"
+#include "bench/service/timing.h"
+#include "client/load/products.h"
+
+namespace gemmd::bench {
+namespace {
+
+using load::Measurement;
+using load::Mode;
+using load::Plan;
+using load::ProductLoad;
+using load::Residence;
+using Seconds = std::chrono::duration<double>;
+
+constexpr int kRounds = 4;
+constexpr Seconds kRound(0.3);
+constexpr Seconds kWarmUp(0.15);
+constexpr int kClients = 8;
+// The client fills a message with this many tiny products, or rows.
+constexpr int kPerMessage = 16;
+constexpr int kMessagesInFlight = 8;
+constexpr Plan kPipelined = {Mode::kPipelined, kPerMessage* kMessagesInFlight, 0, kRound};
+
+Measurement Checked(Measurement measured) {
+  Require(measured.failures.empty(), measured.first_failure);
+  Require(measured.wrong == 0, "some answers were wrong");
+  return measured;
+}
+
+Plan WarmUp(Plan plan) {
+  plan.duration = kWarmUp;
+  return plan;
+}
+
+// A workload against gemmd, warmed up. It says where the server's time went when it is done.
+class Ours {
+ public:
+  Ours(Stage& stage, const std::string& name, int clients, const Plan& plan)
+      : plan_(plan), load_(stage.workload(name), ResidenceOf(name), clients, stage.options()) {
+    last_ = Checked(load_.Run(WarmUp(plan)));
+  }
+  ~Ours() {
+    const auto calls = static_cast<double>(last_.latencies.size());
+    std::fprintf(stderr,
+                 "  server: %.0f us queued, %.0f in, %.0f computing, %.0f out; batches of %.1f\n",
+                 last_.queue_seconds / calls * 1e6, last_.copy_in_seconds / calls * 1e6,
+                 last_.compute_seconds / calls * 1e6, last_.copy_out_seconds / calls * 1e6,
+                 last_.batch_sizes / calls);
+  }
+
+  const Measurement& Run() { return last_ = Checked(load_.Run(plan_)); }
+  const ProductLoad& load() const { return load_; }
+
+ private:
+  static Residence ResidenceOf(const std::string& name) {
+    if (name == "huge") return Residence::kAll;
+    return name == "rows" ? Residence::kWeights : Residence::kNone;
+  }
+
+  const Plan plan_;
+  const ProductLoad load_;
+  Measurement last_;
+};
+
+// Calls that move the bytes of a workload's, warmed up.
+class Echoes {
+ public:
+  Echoes(Stage& stage, const std::string& name, int clients, const Plan& plan) : plan_(plan) {
+    const load::Workload& workload = stage.workload(name);
+    const int64_t b_bytes = name == "rows" ? 0 : workload.b().bytes().size();
+    callers_ = stage.echo().Connect(
+        clients, {workload.a(0).bytes().size() + b_bytes, workload.result_bytes(), kPerMessage});
+    Checked(Drive(callers_, WarmUp(plan)));
+  }
+
+  Measurement Run() const { return Checked(Drive(callers_, plan_)); }
+
+ private:
+  const Plan plan_;
+  load::Callers callers_;
+};
+
+}  // namespace
+
+void Latency(Stage& stage, const Reporter& report) {
+  const Plan plan = {Mode::kBlocking, 1, 0, kRound / 2};
+  for (const std::string name : {"tiny", "rows"}) {
+    Ours ours(stage, name, 1, plan);
+    const Echoes echoes(stage, name, 1, plan);
+    const Pair median = Interleave(
+        2 * kRounds, [&] { return ours.Run().Latency(0.5); },
+        [&] { return echoes.Run().Latency(0.5); });
+    report.LowerIsBetter(
+        {stage.Label(name), "echo", median.ours * 1e6, median.baseline * 1e6, "us", 0.85});
+  }
+}
+
+void Unary(Stage& stage, const Reporter& report) {
+  const Plan plan = {Mode::kBlocking, 64 / kClients, 0, kRound};
+  Ours ours(stage, "tiny", kClients, plan);
+  const Echoes echoes(stage, "tiny", kClients, plan);
+  const Pair rate = Interleave(
+      kRounds, [&] { return ours.Run().per_second(); }, [&] { return echoes.Run().per_second(); });
+  report.HigherIsBetter({stage.Label("tiny"), "echo", rate.ours, rate.baseline, "1/s", 0.7});
+}
+
+void Streams(Stage& stage, const Reporter& report) {
+  for (const std::string name : {"tiny", "rows"}) {
+    Ours ours(stage, name, kClients, kPipelined);
+    const Echoes echoes(stage, name, kClients, {Mode::kPipelined, kMessagesInFlight, 0, kRound});
+    const Pair rate = Interleave(
+        kRounds, [&] { return ours.Run().per_second(); },
+        [&] { return echoes.Run().per_second() * kPerMessage; });
+    report.HigherIsBetter({stage.Label(name), "echo", rate.ours, rate.baseline, "1/s", 0.75});
+  }
+}
+
+void Peers(Stage& stage, const Reporter& report) {
+  for (const std::string name : {"tiny", "rows"}) {
+    const PeerFigure best = stage.BestPeerRate(name);
+    Ours ours(stage, name, kClients, kPipelined);
+    const auto rate = [&] { return ours.Run().per_second(); };
+    report.HigherIsBetter(
+        {stage.Label(name), best.peer, Median({rate(), rate(), rate()}), best.value, "1/s", 40});
+  }
+}
+
+void Merging(Stage& stage, const Reporter& report) {
+  stage.RequireGpu();
+  InProcess local(stage.workload("rows"));
+  Ours ours(stage, "rows", kClients, kPipelined);
+  const Pair rate = Interleave(
+      kRounds, [&] { return ours.Run().per_second(); },
+      [&] { return 1 / local.SecondsPerResidentProduct(2000); });
+  report.HigherIsBetter({stage.Label("rows"), "cuBLASLt in-process, a row at a time", rate.ours,
+                         rate.baseline, "1/s", 3.5});
+}
+
+void Resident(Stage& stage, const Reporter& report) {
+  stage.RequireGpu();
+  InProcess local(stage.workload("huge"));
+  Ours ours(stage, "huge", 1, {Mode::kPipelined, 8, 0, Seconds(0.5)});
+  // Both sides run for as long, because the GPU's clock falls as it heats.
+  const auto count = static_cast<int>(ours.Run().latencies.size());
+  const Pair rate = Interleave(
+      kRounds, [&] { return ours.Run().per_second(); },
+      [&] { return 1 / local.SecondsPerResidentProduct(count); });
+  Require(ours.load().CountWrongResidentResults() == 0, "a resident result is wrong");
+  const auto [m, n, k] = stage.workload("huge").shape();
+  const double teraflop = 2e-12 * static_cast<double>(m * n * k);
+  report.HigherIsBetter({stage.Label("huge"), "cuBLASLt in-process", rate.ours * teraflop,
+                         rate.baseline * teraflop, "TFLOP/s", 0.97});
+}
+
+void HostMemory(Stage& stage, const Reporter& report) {
+  // 1.5 MiB a call, and 6 GiB of them on offer at any time.
+  const load::Workload workload({512, 512, 512});
+  const ProductLoad flood(workload, Residence::kNone, kClients, stage.options());
+  const Plan plan = {Mode::kPipelined, static_cast<int>(512 / stage.shrink()), 0, Seconds(1)};
+  auto running = std::async(std::launch::async, [&] { return flood.Run(plan); });
+  int64_t peak = 0;
+  while (running.wait_for(std::chrono::milliseconds(20)) == std::future_status::timeout) {
+    peak = std::max(peak, stage.server().RssBytes());
+  }
+  Measurement measured = running.get();
+  measured.failures.erase(ErrorCode::kResourceExhausted);  // Refusing is how it stays in bounds.
+  Checked(measured);
+  peak = std::max(peak, stage.server().PeakRssBytes());
+  Require(peak > 0, "the server's memory cannot be read here");
+
+  const auto pinned = stage.server().Metric("gemmd_pinned_bytes");
+  Require(pinned.ok(), pinned.status().ToString());
+  const ServerLimits limits = Client(stage.options()).GetServerInfo().limits;
+  const double bound = *pinned + static_cast<double>(limits.max_queued_bytes) + 0x1p30;
+  report.LowerIsBetter({"peak resident set, flooded with 512x512x512",
+                        "pinned pools + max_queued_bytes + 1 GiB",
+                        static_cast<double>(peak) / 0x1p20, bound / 0x1p20, "MiB", 1});
+}
+
+}  // namespace gemmd::bench

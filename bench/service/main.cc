@@ -1,0 +1,22 @@
+// gemmd-bench-service [PREFIX...]: the service/* cases, against a gemmd that it starts.
+#include <functional>
+
+#include "bench/service/cases.h"
+
+int main(int argc, char** argv) {
+  namespace bench = gemmd::bench;
+  bench::Stage stage;
+  const auto staged = [&](auto run) { return std::bind_front(run, std::ref(stage)); };
+  return bench::RunCases(argc, argv,
+                         {{"service/latency", staged(bench::Latency)},
+                          {"service/unary", staged(bench::Unary)},
+                          {"service/stream", staged(bench::Streams)},
+                          {"service/merging", staged(bench::Merging)},
+                          {"service/resident", staged(bench::Resident)},
+                          {"service/shared_memory", staged(bench::SharedMemory)},
+                          {"service/upload", staged(bench::Upload)},
+                          {"service/scaling", staged(bench::Scaling)},
+                          {"service/host_memory", staged(bench::HostMemory)},
+                          {"service/large", staged(bench::Large)},
+                          {"service/peers", staged(bench::Peers)}});
+}
