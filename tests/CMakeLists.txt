@@ -27,3 +27,11 @@ gemmd_test(serving_test
   SOURCES serving/batching_test.cc serving/buffers_test.cc serving/limits_test.cc
     serving/operations_test.cc serving/shared_memory_test.cc serving/stream_test.cc
   LIBRARIES gemmd_test_support)
+
+# The same suite through the GPU's planner, with the plans run on the CPU.
+add_executable(gemmd-planned planned/main.cc)
+target_link_libraries(gemmd-planned PRIVATE gemmd_server gemmd_cpu gemmd_planner)
+add_test(NAME conformance_test.planned COMMAND conformance_test --gtest_filter=*cpu*
+  WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+set_tests_properties(conformance_test.planned PROPERTIES
+  ENVIRONMENT GEMMD_TEST_SERVER=$<TARGET_FILE:gemmd-planned>)

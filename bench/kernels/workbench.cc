@@ -1,0 +1,150 @@
+#include "bench/kernels/workbench.h"
+
+#include <cmath>
+#include <set>
+#include <stdexcept>
+
+#include <absl/strings/str_join.h>
+
+#include "bench/kernels/device.h"
+
+namespace gemmd::bench {
+namespace {
+
+void Check(const absl::Status& status) {
+  if (!status.ok()) throw std::runtime_error(std::string(status.message()));
+}
+
+// Never destroyed: CUDA may have shut down before static destructors run.
+server::CudaLane& TheLane() {
+  static server::CudaLane* const lane = [] {
+    auto* gpu = new server::Gpu;
+    Check(server::OpenGpu(0, *gpu));
+    auto created = server::CudaLane::Create(*gpu, /*urgent=*/false);
+    Check(created.status());
+    return created->release();
+  }();
+  return *lane;
+}
+
+class OwnedMemory final : public server::Memory {
+ public:
+  OwnedMemory(DeviceMemory memory, int64_t bytes)
+      : Memory(memory.get(), bytes, /*on_host=*/false), memory_(std::move(memory)) {}
+
+ private:
+  DeviceMemory memory_;
+};
+
+}  // namespace
+
+Workbench::Workbench() : lane_(TheLane()) {}
+
+View Workbench::Allocate(const Layout& layout) {
+  const int64_t bytes = layout.SpanBytes();
+  return data_.Add(layout, {.bytes = bytes,
+                            .memory = std::make_shared<OwnedMemory>(AllocateDevice(bytes), bytes)});
+}
+
+Tensor Workbench::TensorOf(const View& view) const {
+  return {view, view ? data_.slots[view.slot].memory->data() + view.offset : nullptr};
+}
+
+View Workbench::Random(const Layout& layout) {
+  const View view = Allocate(layout);
+  FillRandom(TensorOf(view), stream());
+  return view;
+}
+
+void Workbench::RunOnce(server::Op op) {
+  server::Program program = {data_.slots, {{std::move(op)}}};
+  Check(lane_.Run(program).status());
+}
+
+Operand Workbench::Quantized(const View& values, Recipe recipe, bool columnwise, bool swizzled) {
+  Layout elements = values;
+  elements.type = recipe > Recipe::kMxfp8 ? DataType::kF4E2M1 : DataType::kF8E4M3;
+  ops::Quantize<View> op = {.input = values,
+                            .output = {Allocate(elements), recipe, columnwise, swizzled}};
+  const View lines = columnwise ? Transposed(values) : values;
+  const ScaleShape shape = ScaleShapeOf(recipe, lines.rows, lines.cols);
+  Layout scales = swizzled ? ops::TiledLayout(recipe, lines.rows, lines.cols)
+                           : ops::PaddedCompactLayout(recipe, false, shape);
+  scales.batch = values.batch;
+  op.output.scales = Allocate(scales);
+  if (recipe == Recipe::kNvfp4)
+    op.output.multiplier = Allocate(Layout::RowMajor(DataType::kF32, 1, 1, values.batch));
+  if (recipe != Recipe::kBlock1d && recipe != Recipe::kMxfp8 && recipe != Recipe::kMxfp4) {
+    const Recipe grouping = recipe == Recipe::kNvfp4 ? Recipe::kPerTensor : recipe;
+    const ScaleShape groups = ScaleShapeOf(grouping, lines.rows, lines.cols);
+    op.amax = Allocate(Layout::RowMajor(DataType::kF32, groups.lines, groups.blocks, values.batch));
+    RunOnce(ops::Amax<View>{grouping, lines, op.amax});
+  }
+  RunOnce(op);
+  return op.output;
+}
+
+int Workbench::Plan(server::Op op) {
+  Planned& plan = *plans_.emplace_back(std::make_unique<Planned>());
+  plan.program = {data_.slots, {{std::move(op)}}};
+  plan.launches = lane_.PlanFor(plan.program);
+  plan.arena = std::make_unique<server::Arena>(plan.program);
+  plan.memory =
+      AllocateDevice(plan.arena->bytes() + server::CudaLane::TableBytes(plan.program) + 1);
+  plan.arena->Place(plan.memory.get());
+  Check(lane_.Upload(plan.program, *plan.arena));
+  return static_cast<int>(plans_.size()) - 1;
+}
+
+void Workbench::Enqueue(int index) {
+  Planned& plan = *plans_[index];
+  plan.report.launches.clear();
+  Check(lane_.Enqueue(plan.program, plan.launches, *plan.arena,
+                      static_cast<std::byte*>(plan.memory.get()) + plan.arena->bytes(),
+                      plan.report));
+}
+
+std::string Workbench::Kernels(int plan) const {
+  const auto& launches = plans_[plan]->report.launches;
+  return absl::StrJoin(std::set(launches.begin(), launches.end()), "+");
+}
+
+std::vector<double> Workbench::Values(const Operand& operand) {
+  const View& elements = operand.elements;
+  const View copy =
+      Allocate(Layout::RowMajor(DataType::kF64, elements.rows, elements.cols, elements.batch));
+  RunOnce(ops::Convert<View>{operand, copy});
+  std::vector<double> values = Download<double>(TensorOf(copy).data, copy.elements());
+  data_.slots.pop_back();
+  return values;
+}
+
+void Workbench::CheckProduct(const server::Product& batch, double tolerance) {
+  // The last member's last rows and columns, from a block boundary on.
+  const auto product =
+      batch.Map([&](const View& view, ops::Access) { return Member(view, batch.batch() - 1); });
+  auto tail = [](int64_t extent) {
+    return server::Range{(extent - 1) / kTileLines * kTileLines, (extent - 1) % kTileLines + 1};
+  };
+  const server::Range rows = tail(product.m());
+  const server::Range cols = tail(product.n());
+  const int64_t k = product.k();
+  const std::vector<double> a = Values(Slice(product.a, rows, {0, k}));
+  const std::vector<double> b = Values(Transposed(Slice(product.b, {0, k}, cols)));
+  const std::vector<double> d = Values({Slice(product.results.d, rows, cols)});
+  const int64_t count = rows.count * cols.count;
+  for (int64_t index = count - 1; index >= 0; index -= 1 + count / 251) {
+    double sum = 0;
+    double squares = 0;
+    for (int64_t p = 0; p < k; ++p) {
+      const double term = a[index / cols.count * k + p] * b[index % cols.count * k + p];
+      sum += term;
+      squares += term * term;
+    }
+    if (!(std::fabs(d[index] - sum) <= tolerance * (std::fabs(sum) + std::sqrt(squares)))) {
+      throw std::runtime_error(absl::StrCat("a product is wrong: ", d[index], " for ", sum));
+    }
+  }
+}
+
+}  // namespace gemmd::bench

@@ -1,0 +1,56 @@
+// Runs programs as the server's lanes do, through the planner, but without the server around them.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "bench/cuda_support.h"
+#include "server/backend/cuda/cuda_lane.h"
+
+namespace gemmd::bench {
+
+using server::Operand;
+using server::View;
+
+// A program on random resident data. Failures throw std::runtime_error.
+class Workbench {
+ public:
+  Workbench();
+
+  cudaStream_t stream() const { return lane_.stream(); }
+
+  // A matrix of random values.
+  View Random(const Layout& layout);
+  // `values` in a recipe, with the scales that Quantize would give it.
+  Operand Quantized(const View& values, Recipe recipe, bool columnwise, bool swizzled);
+  Tensor TensorOf(const View& view) const;
+
+  // Plans an op, and returns its number for Enqueue.
+  int Plan(server::Op op);
+  void Enqueue(int plan);
+  // The kernel families of a plan that has been enqueued.
+  std::string Kernels(int plan) const;
+
+  // Checks some elements of D against a sum in double precision, relative to the size of its terms.
+  void CheckProduct(const server::Product& product, double tolerance);
+  // A slice's values, decoded, row by row.
+  std::vector<double> Values(const Operand& operand);
+
+ private:
+  struct Planned {
+    server::Program program;
+    std::vector<server::Launch> launches;
+    std::unique_ptr<server::Arena> arena;
+    DeviceMemory memory;
+    server::RunReport report;
+  };
+
+  View Allocate(const Layout& layout);
+  void RunOnce(server::Op op);
+
+  server::CudaLane& lane_;
+  server::Program data_;  // Only its slots.
+  std::vector<std::unique_ptr<Planned>> plans_;
+};
+
+}  // namespace gemmd::bench

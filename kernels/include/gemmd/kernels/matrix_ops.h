@@ -1,0 +1,18 @@
+// The memory-bound operations of ops.h. See work_list.h for what all launches have in common.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "gemmd/ops.h"
+
+namespace gemmd::kernels {
+
+cudaError_t Launch(const ops::Convert<Tensor>& op, cudaStream_t stream);
+cudaError_t Launch(const ops::Epilogue<Tensor>& op, cudaStream_t stream);
+cudaError_t Launch(const ops::Elementwise<Tensor>& op, cudaStream_t stream);
+cudaError_t Launch(const ops::AddRmsNorm<Tensor>& op, cudaStream_t stream);
+cudaError_t Launch(const ops::TopK<Tensor>& op, cudaStream_t stream);
+cudaError_t Launch(const ops::Amax<Tensor>& op, cudaStream_t stream);
+cudaError_t Launch(const ops::Quantize<Tensor>& op, cudaStream_t stream);
+
+}  // namespace gemmd::kernels

@@ -1,0 +1,267 @@
+// Moves scales between a compact array and 512-byte tiles, in registers.
+//
+// A tile is 32 vectors of 16 bytes. Vector r holds four words, for lines r, r + 32, r + 64 and
+// r + 96, and each word holds that line's scales for four blocks.
+//
+// The unit of work is a "quad": four tiles that are adjacent along the blocks, which is 16 bytes
+// from each of 128 lines. 32 threads move a quad, and a thread block moves a chunk of 8 quads.
+// Every access to an aligned array covers whole 32-byte sectors.
+#pragma once
+
+#include <cstdint>
+
+#include "common/scale_math.h"
+#include "gemmd/scale_ops.h"
+#include "kernels/grid.cuh"
+
+namespace gemmd::kernels::scale_tiles {
+
+using ops::ScaleMove;
+
+inline constexpr int kThreads = 256;
+inline constexpr int kQuadsInChunk = kThreads / 32;
+
+// A ScaleArray, cut down to what a thread block needs so that it loads in few instructions.
+struct alignas(16) Entry {
+  uint8_t* compact;
+  uint8_t* tiled;
+  unsigned long long* inexact;
+  int64_t line_stride;  // Of the compact side, in bytes.
+  int64_t block_stride;
+  int64_t compact_batch_stride;
+  int64_t tiled_batch_stride;
+  int64_t batch;
+  uint32_t lines;  // The compact side's extents.
+  uint32_t line_blocks;
+  uint32_t counted_lines;
+  uint32_t tiles_down;
+  uint32_t tiles_across;
+
+  __host__ __device__ uint32_t quads_across() const { return (tiles_across + 3) / 4; }
+  __host__ __device__ uint32_t quads() const { return tiles_down * quads_across(); }
+  __host__ __device__ uint32_t chunks() const {
+    return (quads() + kQuadsInChunk - 1) / kQuadsInChunk;
+  }
+  __host__ __device__ int64_t blocks() const { return batch * chunks(); }
+};
+
+GEMMD_INLINE Entry Prepare(ScaleMove move, const ops::ScaleArray<Tensor>& array) {
+  const Tensor compact = move == ScaleMove::kUnswizzle ? array.output : array.input;
+  const Tensor tiled = move == ScaleMove::kUnswizzle ? array.input : array.output;
+  const int size = move >= ScaleMove::kBlock1dToMxfp8 ? sizeof(float) : 1;
+  return {static_cast<uint8_t*>(compact.data),
+          static_cast<uint8_t*>(tiled.data),
+          static_cast<unsigned long long*>(array.inexact.data),
+          compact.row_stride * size,
+          compact.col_stride * size,
+          compact.batch_stride * size,
+          tiled.batch_stride,
+          tiled.batch,
+          static_cast<uint32_t>(compact.rows),
+          static_cast<uint32_t>(compact.cols),
+          static_cast<uint32_t>(array.counted_lines),
+          static_cast<uint32_t>(tiled.rows / kTileLines),
+          static_cast<uint32_t>(tiled.cols / kTileBlocks)};
+}
+
+// One thread's 64 bytes: words[t][g] belongs to tile t of the quad, and to its g-th 32 lines.
+using Words = uint32_t[4][4];
+
+struct Place {
+  uint32_t tile_row;
+  uint32_t tile_col;  // Of the quad's first tile.
+  uint32_t r;         // The thread's vector in each tile.
+
+  __device__ uint32_t line(int g) const { return tile_row * kTileLines + 32 * g + r; }
+  __device__ uint32_t block(int t) const { return (tile_col + t) * kTileBlocks; }
+};
+
+__device__ __forceinline__ bool IsAligned(const void* address, int64_t stride, int bytes) {
+  return ((reinterpret_cast<uintptr_t>(address) | stride) & (bytes - 1)) == 0;
+}
+
+// Copies one value in the direction of the move: from memory if `kLoad`, else to it.
+template <bool kLoad, typename T>
+__device__ __forceinline__ void Transfer(void* memory, T& value) {
+  if constexpr (kLoad) {
+    value = __ldg(static_cast<const T*>(memory));
+  } else {
+    *static_cast<T*>(memory) = value;
+  }
+}
+
+template <bool kLoad>
+__device__ __forceinline__ void TransferVector(void* memory, uint32_t& x, uint32_t& y, uint32_t& z,
+                                               uint32_t& w) {
+  uint4 vector = {x, y, z, w};
+  Transfer<kLoad>(memory, vector);
+  x = vector.x, y = vector.y, z = vector.z, w = vector.w;
+}
+
+// The first `count` bytes of a word, `stride` apart. A load needs `word` to be 0.
+template <bool kLoad>
+__device__ __forceinline__ void TransferWord(uint8_t* memory, int64_t stride, int64_t count,
+                                             uint32_t& word) {
+  if (count >= 4 && stride == 1 && IsAligned(memory, 0, 4)) return Transfer<kLoad>(memory, word);
+#pragma unroll 1
+  for (int n = 0; n < 4 && n < count; ++n) {
+    uint8_t byte = word >> 8 * n;
+    Transfer<kLoad>(memory + n * stride, byte);
+    word |= uint32_t{byte} << 8 * n;
+  }
+}
+
+template <bool kLoad>
+__device__ __forceinline__ void TransferTiles(const Entry& entry, Place place, Words& words) {
+  uint8_t* first = entry.tiled + 16 * place.r +
+                   (int64_t{place.tile_row} * entry.tiles_across + place.tile_col) * kTileBytes;
+  if (IsAligned(first, 0, 16)) {
+#pragma unroll
+    for (int t = 0; t < 4; ++t) {
+      if (place.tile_col + t >= entry.tiles_across) continue;
+      TransferVector<kLoad>(first + t * kTileBytes, words[t][0], words[t][1], words[t][2],
+                            words[t][3]);
+    }
+    return;
+  }
+#pragma unroll
+  for (int w = 0; w < 16; ++w) {
+    if (place.tile_col + w / 4 >= entry.tiles_across) continue;
+    TransferWord<kLoad>(first + w / 4 * kTileBytes + w % 4 * 4, 1, 4, words[w / 4][w % 4]);
+  }
+}
+
+// For a compact array with the blocks of a line adjacent, or with any strides at all: the thread's
+// 16 bytes of each of four lines are already the words that it needs.
+template <bool kLoad>
+__device__ __forceinline__ void TransferAlongBlocks(const Entry& entry, Place place, Words& words) {
+  uint8_t* first =
+      entry.compact + place.line(0) * entry.line_stride + place.block(0) * entry.block_stride;
+  const int64_t left = int64_t{entry.line_blocks} - place.block(0);
+  if (entry.block_stride == 1 && left >= 16 && IsAligned(first, entry.line_stride, 16)) {
+#pragma unroll
+    for (int g = 0; g < 4; ++g) {
+      if (place.line(g) >= entry.lines) continue;
+      TransferVector<kLoad>(first + 32 * g * entry.line_stride, words[0][g], words[1][g],
+                            words[2][g], words[3][g]);
+    }
+    return;
+  }
+#pragma unroll
+  for (int w = 0; w < 16; ++w) {
+    const int t = w / 4, g = w % 4;
+    if (place.line(g) >= entry.lines) continue;
+    TransferWord<kLoad>(first + 32 * g * entry.line_stride + 4 * t * entry.block_stride,
+                        entry.block_stride, left - 4 * t, words[t][g]);
+  }
+}
+
+// Transposes the 4 x 4 bytes that four neighbouring lanes hold, a word each.
+__device__ __forceinline__ void TransposeBytes(Words& words) {
+  const uint32_t pick_bytes = threadIdx.x & 1 ? 0x3715 : 0x6240;
+  const uint32_t pick_halves = threadIdx.x & 2 ? 0x3276 : 0x5410;
+#pragma unroll
+  for (int w = 0; w < 16; ++w) {
+    uint32_t& word = words[w / 4][w % 4];
+    word = __byte_perm(word, __shfl_xor_sync(kAllLanes, word, 1), pick_bytes);
+    word = __byte_perm(word, __shfl_xor_sync(kAllLanes, word, 2), pick_halves);
+  }
+}
+
+// For a compact array with the lines adjacent. In memory a word holds four lines of one block, so
+// four lanes take a block each and then trade bytes. A whole warp calls this for one quad.
+template <bool kLoad>
+__device__ __forceinline__ void TransferAlongLines(const Entry& entry, Place place, Words& words) {
+  if (!kLoad) TransposeBytes(words);
+  const uint32_t line = place.line(0) & ~3U;
+  const uint32_t block = place.block(0) + (place.r & 3);
+  uint8_t* first = entry.compact + line + block * entry.block_stride;
+  const bool whole = line + 100 <= entry.lines && IsAligned(first, entry.block_stride, 4);
+  if (whole) {
+#pragma unroll
+    for (int w = 0; w < 16; ++w) {
+      const int t = w / 4, g = w % 4;
+      if (block + 4 * t >= entry.line_blocks) continue;
+      Transfer<kLoad>(first + 32 * g + 4 * t * entry.block_stride, words[t][g]);
+    }
+  } else {
+#pragma unroll
+    for (int w = 0; w < 16; ++w) {
+      const int t = w / 4, g = w % 4;
+      if (block + 4 * t >= entry.line_blocks) continue;
+      TransferWord<kLoad>(first + 32 * g + 4 * t * entry.block_stride, 1,
+                          int64_t{entry.lines} - line - 32 * g, words[t][g]);
+    }
+  }
+  if (kLoad) TransposeBytes(words);
+}
+
+// One F32 scale covers the four blocks of a word, and in 2D all the lines of a tile too. A whole
+// warp calls this for one quad.
+template <ScaleMove kMove>
+__device__ __forceinline__ void LoadExponents(const Entry& entry, Place place, Words& words) {
+  constexpr bool k2d = kMove == ScaleMove::kBlock2dToMxfp8;
+  auto line = [&](int g) { return k2d ? place.tile_row : place.line(g); };
+  uint8_t* first =
+      entry.compact + line(0) * entry.line_stride + place.tile_col * entry.block_stride;
+#pragma unroll
+  for (int w = 0; w < 16; ++w) {
+    const int t = w / 4, g = w % 4;
+    if (line(g) >= entry.lines || place.tile_col + t >= entry.line_blocks) continue;
+    Transfer<true>(first + (k2d ? 0 : 32 * g) * entry.line_stride + t * entry.block_stride,
+                   words[t][g]);
+  }
+  uint32_t inexact = 0;
+#pragma unroll
+  for (int w = 0; w < 16; ++w) {
+    const int t = w / 4, g = w % 4;
+    const bool counts = line(g) < entry.counted_lines && place.tile_col + t < entry.line_blocks &&
+                        (!k2d || (g == 0 && place.r == 0));
+    inexact += counts && IsInexactAsE8M0(words[t][g]);
+    words[t][g] = ExponentField(words[t][g]) * 0x01010101U;
+  }
+  inexact = __reduce_add_sync(kAllLanes, inexact);
+  if (inexact != 0 && place.r == 0 && entry.inexact) atomicAdd(entry.inexact, inexact);
+}
+
+// Moves one of the `entry.blocks()` chunks. The whole thread block calls this.
+template <ScaleMove kMove>
+__device__ __forceinline__ void MoveChunk(Entry entry, int64_t block) {
+  constexpr bool kFromFloats = kMove >= ScaleMove::kBlock1dToMxfp8;
+  constexpr bool kToTiles = kMove != ScaleMove::kUnswizzle;
+  const uint32_t first_quad = SplitOff(block, entry.chunks()) * kQuadsInChunk;
+  entry.compact += block * entry.compact_batch_stride;
+  entry.tiled += block * entry.tiled_batch_stride;
+
+  // Neighbouring quads, and the threads that move them, follow the compact side's contiguous axis.
+  const bool along_lines = kFromFloats || (entry.line_stride == 1 && entry.block_stride != 1);
+  const uint32_t quad = first_quad + (along_lines ? threadIdx.x / 32 : threadIdx.x % kQuadsInChunk);
+  if (quad >= entry.quads()) return;
+  const uint32_t inner = along_lines ? entry.tiles_down : entry.quads_across();
+  const Place place = along_lines
+                          ? Place{quad % inner, quad / inner * 4, threadIdx.x % 32}
+                          : Place{quad / inner, quad % inner * 4, threadIdx.x / kQuadsInChunk};
+
+  Words words = {};
+  if constexpr (!kToTiles) TransferTiles<true>(entry, place, words);
+  if constexpr (kFromFloats) {
+    LoadExponents<kMove>(entry, place, words);
+  } else if (along_lines) {
+    TransferAlongLines<kToTiles>(entry, place, words);
+  } else {
+    TransferAlongBlocks<kToTiles>(entry, place, words);
+  }
+  if constexpr (kToTiles) TransferTiles<false>(entry, place, words);
+}
+
+// Calls `f.template operator()<move>()`.
+template <typename F>
+cudaError_t WithMove(ScaleMove move, F&& f) {
+  using enum ScaleMove;
+  if (move == kSwizzle) return f.template operator()<kSwizzle>();
+  if (move == kUnswizzle) return f.template operator()<kUnswizzle>();
+  if (move == kBlock1dToMxfp8) return f.template operator()<kBlock1dToMxfp8>();
+  return f.template operator()<kBlock2dToMxfp8>();
+}
+
+}  // namespace gemmd::kernels::scale_tiles

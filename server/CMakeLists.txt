@@ -1,0 +1,60 @@
+find_package(OpenBLAS CONFIG REQUIRED)
+find_path(HTTPLIB_INCLUDE_DIR httplib.h REQUIRED)
+
+add_compile_definitions(GEMMD_VERSION="${PROJECT_VERSION}")
+
+# CUDA's headers alone, for the FP16, BF16 and FP8 casts and for NVTX.
+add_library(gemmd_cuda_headers INTERFACE)
+target_include_directories(gemmd_cuda_headers SYSTEM INTERFACE ${CUDAToolkit_INCLUDE_DIRS})
+target_link_libraries(gemmd_cuda_headers INTERFACE ${CMAKE_DL_LIBS})
+
+# One target for each folder. Links point down this file.
+function(gemmd_layer name folder)
+  cmake_parse_arguments(PARSE_ARGV 2 arg "" "" "SOURCES;USES")
+  list(TRANSFORM arg_SOURCES PREPEND "${folder}")
+  add_library(${name} STATIC ${arg_SOURCES})
+  target_link_libraries(${name} PUBLIC ${arg_USES})
+endfunction()
+
+add_executable(gemmd main.cc)
+target_link_libraries(gemmd PRIVATE gemmd_server gemmd_cpu gemmd_cuda)
+install(TARGETS gemmd RUNTIME DESTINATION bin)
+
+gemmd_layer(gemmd_server ""
+  SOURCES config.cc server.cc
+  USES gemmd_rpc absl::flags absl::flags_parse absl::log absl::log_initialize)
+gemmd_layer(gemmd_rpc rpc/
+  SOURCES call.cc decode_gemm.cc decode_matrix_ops.cc decode_program.cc decode_quantize.cc
+    decode_swizzle.cc decoder.cc failed_writes.cc geometry.cc immediate_calls.cc matrix_wire.cc
+    numbers_wire.cc operands.cc outputs.cc program_stream.cc request_log.cc rpc_server.cc
+  USES gemmd_scheduler gemmd_buffers gemmd_metrics gemmd_wire gemmd_cuda_headers
+    gRPC::grpc++_reflection)
+gemmd_layer(gemmd_metrics metrics/
+  SOURCES http_server.cc metrics.cc
+  USES gemmd_program prometheus-cpp::core absl::synchronization absl::flat_hash_map)
+target_include_directories(gemmd_metrics SYSTEM PRIVATE ${HTTPLIB_INCLUDE_DIR})
+gemmd_layer(gemmd_scheduler scheduler/
+  SOURCES batch_runner.cc hazards.cc scheduler.cc
+  USES gemmd_batching absl::btree absl::clock_interface absl::flat_hash_map absl::synchronization)
+gemmd_layer(gemmd_batching batching/
+  SOURCES merge_keys.cc merged_program.cc
+  USES gemmd_program absl::hash)
+gemmd_layer(gemmd_buffers buffers/
+  SOURCES buffer_store.cc shared_memory.cc
+  USES gemmd_program absl::btree absl::check absl::clock_interface absl::flat_hash_map
+    absl::synchronization)
+gemmd_layer(gemmd_cpu backend/cpu/
+  SOURCES cpu_backend.cc matrix_ops.cc products.cc scale_ops.cc
+  USES gemmd_program gemmd_cuda_headers ${OpenBLAS_LIBRARIES})
+target_include_directories(gemmd_cpu SYSTEM PRIVATE ${OpenBLAS_INCLUDE_DIRS})
+gemmd_layer(gemmd_cuda backend/cuda/
+  SOURCES cublas.cc cuda_backend.cc cuda_lane.cc gpu.cc staging.cc warm_up.cc
+  USES gemmd_planner gemmd_kernels gemmd_cuda_headers CUDA::cublas CUDA::cublasLt
+    absl::flat_hash_map absl::synchronization)
+gemmd_layer(gemmd_planner backend/cuda/plan/
+  SOURCES lt_method.cc lt_plan.cc lt_shape.cc planner.cc
+  USES gemmd_program absl::inlined_vector)
+gemmd_layer(gemmd_program program/
+  SOURCES arena.cc cost.cc errors.cc footprint.cc overlap.cc program.cc tiled_search.cc view.cc
+  USES gemmd_common absl::cord absl::status absl::status_macros absl::statusor absl::strings
+    absl::time)

@@ -1,0 +1,71 @@
+// What the server needs from a device.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <absl/status/statusor.h>
+
+#include "server/program/cost.h"
+#include "server/program/memory.h"
+#include "server/program/program.h"
+
+namespace gemmd::server {
+
+struct DeviceInfo {
+  std::string backend;
+  std::string name;
+  std::string compute_capability;
+  int64_t memory_bytes = 0;
+  int64_t buffer_bytes = 0;  // How much of it buffers may have by default; programs need the rest.
+  Speeds speeds{};
+};
+
+struct DeviceCounters {
+  int64_t pinned_bytes = 0;
+  int64_t plan_cache_hits = 0;
+  int64_t plan_cache_misses = 0;
+};
+
+struct RunReport {
+  double copy_in_seconds = 0;
+  double compute_seconds = 0;
+  double copy_out_seconds = 0;
+  // The kernel family of each launch. The names are string literals.
+  std::vector<std::string_view> launches;
+};
+
+// One stream of work on a device, with the handles and scratch memory that belong to it. Used by
+// one thread at a time.
+class Lane {
+ public:
+  virtual ~Lane() = default;
+
+  // Runs `program` and fills the contents of its reply slots. It may rewrite the steps and add
+  // slots. Returns, with or without an error, only once the device has let go of every slot. An
+  // error whose reason is kOutOfMemory means that nothing has run.
+  virtual absl::StatusOr<RunReport> Run(Program& program) = 0;
+};
+
+// Thread-safe. Outlives its lanes and its memory.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual const DeviceInfo& info() const = 0;
+  virtual DeviceCounters counters() const { return {}; }
+
+  // Zeroed memory on the device, which any lane can use at once.
+  virtual absl::StatusOr<std::unique_ptr<Memory>> Allocate(int64_t bytes) = 0;
+  // Makes pages of the host quick for lanes to reach, until the result is destroyed.
+  virtual absl::StatusOr<std::unique_ptr<Memory>> Pin(void* pages, int64_t bytes) = 0;
+
+  // A lane that is warmed up. The work of an urgent lane goes ahead of the others' where the device
+  // has such a notion.
+  virtual absl::StatusOr<std::unique_ptr<Lane>> NewLane(bool urgent) = 0;
+};
+
+}  // namespace gemmd::server

@@ -1,0 +1,16 @@
+// The backend for NVIDIA GPUs of compute capability 8.0 and up.
+#pragma once
+
+#include <memory>
+
+#include <absl/status/statusor.h>
+
+#include "server/backend/backend.h"
+
+namespace gemmd::server {
+
+// NOT_FOUND if the host has no driver or no GPU at all. Call it before any thread starts: it sets
+// environment variables that CUDA and cuBLAS read.
+absl::StatusOr<std::unique_ptr<Backend>> NewCudaBackend(int device);
+
+}  // namespace gemmd::server

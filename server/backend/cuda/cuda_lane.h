@@ -1,0 +1,61 @@
+// A lane on a GPU: a stream with its own cuBLAS handles, staging and scratch memory.
+#pragma once
+
+#include <array>
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "server/backend/backend.h"
+#include "server/backend/cuda/cublas.h"
+#include "server/backend/cuda/cuda_support.h"
+#include "server/backend/cuda/gpu.h"
+#include "server/backend/cuda/plan/planner.h"
+#include "server/backend/cuda/staging.h"
+#include "server/program/arena.h"
+
+namespace gemmd::server {
+
+class CudaLane final : public Lane {
+ public:
+  static absl::StatusOr<std::unique_ptr<CudaLane>> Create(Gpu& gpu, bool urgent);
+
+  absl::StatusOr<RunReport> Run(Program& program) override;
+
+  // The parts of Run, for a caller that times the launches of a plan by themselves.
+  std::vector<Launch> PlanFor(Program& program) { return Plan(program, gpu_.traits, cublas_); }
+  // Device memory for the tables of list launches, beside the arena.
+  static int64_t TableBytes(const Program& program);
+  absl::Status Upload(const Program& program, const Arena& arena);
+  absl::Status Enqueue(const Program& program, const std::vector<Launch>& launches,
+                       const Arena& arena, std::byte* table, RunReport& report);
+  cudaStream_t stream() const { return stream_.get(); }
+
+ private:
+  enum Milestone { kStart, kUploaded, kComputed, kDownloaded, kMilestones };
+
+  explicit CudaLane(Gpu& gpu) : gpu_(gpu), cublas_(gpu.algorithms) {}
+
+  absl::Status Execute(Program& program, const std::vector<Launch>& launches, const Arena& arena,
+                       std::byte* table, RunReport& report);
+  absl::Status Download(Program& program, const Arena& arena);
+  // Each returns the name of the kernel family.
+  absl::StatusOr<std::string_view> EnqueueOp(const Op& op, const Launch& launch, const Arena& arena,
+                                             std::byte* table);
+  absl::StatusOr<std::string_view> EnqueueGemm(const Gemm& gemm, const Launch& launch,
+                                               const Arena& arena, std::byte* table);
+  absl::StatusOr<std::string_view> EnqueueMoves(const MoveScales& list, const Arena& arena,
+                                                std::byte* table);
+  absl::Status UploadTable(std::byte* table, std::span<const std::byte> bytes);
+  absl::Status Pass(Milestone milestone);
+
+  Gpu& gpu_;
+  Stream stream_;
+  Staging staging_;
+  Cublas cublas_;
+  DeviceBlock scratch_;
+  std::array<Event, kMilestones> milestones_;
+  Event sleep_event_;
+};
+
+}  // namespace gemmd::server

@@ -1,0 +1,61 @@
+// Statuses and owners for CUDA's results and handles.
+#pragma once
+
+#include <memory>
+#include <string_view>
+#include <type_traits>
+
+#include <absl/status/status.h>
+#include <cublas_v2.h>
+#include <cuda_runtime_api.h>
+
+#include "server/program/errors.h"
+
+namespace gemmd::server {
+
+inline absl::Status CudaStatus(cudaError_t result, std::string_view doing) {
+  if (result == cudaSuccess) return absl::OkStatus();
+  (void)cudaGetLastError();  // Or the next check would inherit it.
+  return Error(
+      result == cudaErrorMemoryAllocation ? Reason::kOutOfMemory : Reason::kExecutionFailed, doing,
+      ": ", cudaGetErrorString(result));
+}
+
+inline absl::Status CudaStatus(cublasStatus_t result, std::string_view doing) {
+  if (result == CUBLAS_STATUS_SUCCESS) return absl::OkStatus();
+  return Error(Reason::kExecutionFailed, doing, ": ", cublasGetStatusString(result));
+}
+
+template <auto kDestroy>
+struct Destroyer {
+  void operator()(auto* handle) const { (void)kDestroy(handle); }
+};
+
+// Owns a handle, which is a pointer, and ends it with `kDestroy`.
+template <typename Handle, auto kDestroy>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroyer<kDestroy>>;
+
+using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
+using Event = Owned<cudaEvent_t, cudaEventDestroy>;
+using DeviceBlock = Owned<void*, cudaFree>;
+using PinnedBlock = Owned<void*, cudaFreeHost>;
+
+// Calls `create(&handle, arguments...)` and gives the handle to `owner`.
+template <typename Owner, typename Function, typename... Arguments>
+absl::Status Create(Owner& owner, std::string_view doing, Function create, Arguments... arguments) {
+  typename Owner::pointer handle = nullptr;
+  ABSL_RETURN_IF_ERROR(CudaStatus(create(&handle, arguments...), doing));
+  owner.reset(handle);
+  return absl::OkStatus();
+}
+
+inline absl::Status CreateStream(Stream& stream, bool urgent) {
+  int least = 0;
+  int greatest = 0;
+  ABSL_RETURN_IF_ERROR(
+      CudaStatus(cudaDeviceGetStreamPriorityRange(&least, &greatest), "reading stream priorities"));
+  return Create(stream, "creating a stream", cudaStreamCreateWithPriority, cudaStreamNonBlocking,
+                urgent ? greatest : least);
+}
+
+}  // namespace gemmd::server

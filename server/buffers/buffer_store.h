@@ -1,0 +1,145 @@
+// Resident buffers: ids, names, leases and quotas.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include <absl/container/btree_map.h>
+#include <absl/container/flat_hash_map.h>
+#include <absl/functional/function_ref.h>
+#include <absl/status/statusor.h>
+#include <absl/synchronization/mutex.h>
+#include <absl/time/clock_interface.h>
+
+#include "server/program/memory.h"
+#include "server/program/view.h"
+
+namespace gemmd::server {
+
+struct BufferSpec {
+  std::string id;  // From BufferStore::NewId.
+  Tenant tenant;
+  int64_t bytes = 0;
+  std::optional<Operand> description;  // Its views are in slot 0.
+  absl::Duration lease = absl::Minutes(10);
+};
+
+// What a buffer was when it was looked up.
+struct BufferInfo {
+  std::shared_ptr<const BufferSpec> spec;
+  std::shared_ptr<Memory> memory;
+  std::string name;  // Empty until it is published, and so sealed.
+};
+
+struct BufferKey {
+  std::string_view text;
+  bool is_name = false;
+};
+
+// Thread-safe. It outlives the memory that it hands out. Its errors read well after the name of a
+// request's field.
+class BufferStore {
+  struct Buffer;
+
+ public:
+  using Allocator = absl::FunctionRef<absl::StatusOr<std::unique_ptr<Memory>>(int64_t bytes)>;
+
+  struct Quotas {
+    int64_t resident_bytes;
+    int64_t shared_bytes;
+    int64_t buffers;
+  };
+
+  // While one exists, its buffer is neither published nor expired.
+  using WriteClaim = std::shared_ptr<void>;
+
+  // Names as they stand at one instant. It holds off every change to the store, so it should be
+  // short-lived, and its thread must not call the store meanwhile.
+  class Snapshot {
+   public:
+    explicit Snapshot(BufferStore& store) : store_(store), lock_(store.mutex_) {}
+
+    // Counts as a use. With `claim`, the buffer is to be written.
+    absl::StatusOr<BufferInfo> Find(const Tenant& tenant, BufferKey key,
+                                    WriteClaim* claim = nullptr) const;
+
+   private:
+    BufferStore& store_;
+    absl::ReaderMutexLock lock_;
+  };
+
+  BufferStore(std::string instance_id, Quotas quotas, absl::Clock& clock);
+  ~BufferStore();
+
+  std::string NewId();
+
+  // Takes quota and memory for a buffer, which nothing can find until it is added.
+  absl::StatusOr<BufferInfo> Reserve(BufferSpec spec, bool shared, Allocator allocate);
+  void Add(const BufferInfo& reserved);
+
+  struct Publication {
+    std::string_view id;
+    std::string_view name;
+  };
+  // All or none. The ids differ, and so do the names. An error is about `list[*culprit]`.
+  absl::StatusOr<std::vector<BufferInfo>> Publish(const Tenant& tenant,
+                                                  std::span<const Publication> list,
+                                                  size_t* culprit);
+
+  absl::Status Delete(const Tenant& tenant, BufferKey key);
+
+  struct Page {
+    std::vector<BufferInfo> buffers;
+    std::optional<uint64_t> next;  // The `from` of the next page, if there is one.
+  };
+  Page List(const Tenant& tenant, std::string_view name_prefix, uint64_t from, size_t most);
+
+  const Budget& resident_bytes() const { return resident_bytes_; }
+  const Budget& shared_bytes() const { return shared_bytes_; }
+  const Budget& buffers() const { return buffers_; }
+
+ private:
+  using BufferPtr = std::shared_ptr<Buffer>;
+
+  // These need `mutex_`.
+  absl::StatusOr<BufferPtr> Lookup(const Tenant& tenant, BufferKey key) const;
+  void Remove(const Buffer& buffer);
+
+  void ExpireLeases();
+
+  const std::string instance_id_;
+  absl::Clock& clock_;
+  Budget resident_bytes_;
+  Budget shared_bytes_;
+  Budget buffers_;
+  std::atomic<uint64_t> ids_made_ = 0;
+
+  absl::Mutex mutex_;
+  absl::flat_hash_map<std::string, BufferPtr> by_id_;
+  absl::flat_hash_map<std::pair<Tenant, std::string>, BufferPtr> by_name_;
+  absl::btree_map<std::pair<Tenant, uint64_t>, BufferPtr> in_order_;
+  uint64_t added_ = 0;
+  // The latest buffers to expire, so that a late caller learns why its buffer is gone.
+  std::deque<std::string> expired_in_order_;
+  absl::flat_hash_map<std::string, Tenant> expired_;
+
+  absl::Mutex sweeper_mutex_;
+  absl::Time next_sweep_ = absl::InfiniteFuture();
+  bool sweep_moved_ = false;
+  bool stopping_ = false;
+  std::thread sweeper_;
+};
+
+// `bytes` bytes from the system's secure generator, in hexadecimal.
+std::string RandomHex(int bytes);
+
+}  // namespace gemmd::server

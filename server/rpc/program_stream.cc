@@ -1,0 +1,298 @@
+#include "server/rpc/program_stream.h"
+
+#include <deque>
+
+#include <absl/container/flat_hash_map.h>
+
+#include "common/wire/error_details.h"
+#include "server/rpc/call.h"
+#include "server/rpc/decode_ops.h"
+#include "server/rpc/failed_writes.h"
+
+namespace gemmd::server {
+namespace {
+
+constexpr int64_t kPackedBytes = 1 << 20;
+// What a program counts as at least, which bounds how many a stream can have outstanding.
+constexpr int64_t kLeastCharge = 16 << 10;
+// A long message reaches the scheduler in parts, so that the device starts while the rest decodes.
+constexpr size_t kProgramsPerSubmit = 64;
+
+}  // namespace
+
+// One read is outstanding while the window has room, and one write while there are results. Each
+// program holds its share of the window from when it is decoded until its result has been written.
+class ProgramStreams::Stream final : public ProgramReactor {
+ public:
+  Stream(ProgramStreams& owner, grpc::CallbackServerContext& context, Tenant tenant)
+      : owner_(owner),
+        services_(owner.services_),
+        tenant_(std::move(tenant)),
+        deadline_(absl::FromChrono(context.deadline())) {}
+
+  void Start(bool draining) {
+    mutex_.lock();
+    draining_ = draining;
+    AdvanceAndUnlock();
+  }
+
+  void Drain() {
+    mutex_.lock();
+    draining_ = true;
+    AdvanceAndUnlock();
+  }
+
+  void OnReadDone(bool ok) override {
+    mutex_.lock();
+    reading_ = false;
+    reads_ended_ = !ok;
+    next_program_ = 0;
+    programs_read_ = ok && !finished_ ? request_.programs_size() : 0;
+    arrival_ = absl::Now();
+    AdmitAndUnlock();
+  }
+
+  void OnWriteDone(bool ok) override {
+    mutex_.lock();
+    const Message written = std::move(messages_.front());
+    messages_.pop_front();
+    window_used_ -= written.charge;
+    writing_ = false;
+    broken_ |= !ok;
+    AdmitAndUnlock();
+  }
+
+  void OnCancel() override {
+    mutex_.lock();
+    broken_ = true;
+    const auto tickets = tickets_;
+    mutex_.unlock();
+    for (const auto& [sequence, ticket] : tickets) services_.scheduler.Cancel(ticket);
+    mutex_.lock();
+    AdvanceAndUnlock();
+  }
+
+  void OnDone() override {
+    {
+      const absl::MutexLock lock(owner_.mutex_);
+      owner_.streams_.erase(this);
+    }
+    delete this;
+  }
+
+ private:
+  struct Message {
+    v1::ExecuteStreamResponse response;
+    std::vector<Budget::Reservation> held;
+    int64_t bytes = 0;
+    int64_t charge = 0;
+  };
+
+  class ProgramCall final : public Call {
+   public:
+    ProgramCall(Stream& stream, const v1::TaggedProgram& program,
+                std::unique_ptr<v1::TaggedResult> result)
+        : Call(stream.services_, stream.owner_.metrics_, stream.tenant_,
+               *result->mutable_response()),
+          stream_(stream),
+          request_(program.program()),
+          result_(std::move(result)),
+          sequence_(stream.programs_seen_++),
+          failures_seen_(program.failures_seen()) {
+      result_->set_tag(program.tag());
+    }
+
+    absl::Status MayRun(const Program& program) override {
+      if (!stream_.any_failure_) return absl::OkStatus();
+      const absl::MutexLock lock(stream_.mutex_);
+      if (!stream_.failed_writes_.Blocks(program, sequence_, failures_seen_))
+        return absl::OkStatus();
+      return Error(Reason::kDependencyFailed,
+                   "the program touches bytes that an earlier one on this stream failed to write");
+    }
+
+    void Flush() override {
+      stream_.mutex_.lock();
+      --stream_.unanswered_;
+      stream_.AdvanceAndUnlock();
+    }
+
+   private:
+    void Respond(const absl::Status& status, Budget::Reservation held,
+                 const Program* program) override {
+      std::vector<FailedWrites::Write> writes;
+      if (!status.ok()) {
+        v1::ProgramError& error = *result_->mutable_error();
+        error.set_code(static_cast<int>(status.code()));
+        error.set_message(status.message());
+        error.set_reason(static_cast<v1::ErrorReason>(ReasonOf(status)));
+        if (program != nullptr) {
+          writes = FailedWrites::Of(*program);
+        } else if (decoded_) {
+          writes = FailedWrites::Of(request_, services().store, tenant());
+        }
+      }
+      const auto bytes = static_cast<int64_t>(result_->ByteSizeLong());
+      const absl::MutexLock lock(stream_.mutex_);
+      if (!status.ok()) {
+        stream_.failed_writes_.Add(writes, sequence_, stream_.failures_++);
+        stream_.any_failure_ = true;
+      }
+      stream_.tickets_.erase(sequence_);
+      stream_.Append(std::move(result_), bytes, charge_, std::move(held));
+    }
+
+    friend class Stream;
+    Stream& stream_;
+    const v1::ExecuteRequest& request_;  // Only while it is being decoded.
+    std::unique_ptr<v1::TaggedResult> result_;
+    const uint64_t sequence_;
+    const uint64_t failures_seen_;
+    int64_t charge_ = kLeastCharge;
+    bool decoded_ = false;  // Not so for a repeat, which writes nothing.
+  };
+
+  // Needs `mutex_`. The first message is not touched while it is being written.
+  void Append(std::unique_ptr<v1::TaggedResult> result, int64_t bytes, int64_t charge,
+              Budget::Reservation held) {
+    const int64_t most = std::min(kPackedBytes, services_.limits.max_message_bytes);
+    bytes += 8;  // Its framing.
+    if (messages_.size() == size_t{writing_} || messages_.back().bytes + bytes > most)
+      messages_.emplace_back();
+    Message& message = messages_.back();
+    message.response.mutable_results()->AddAllocated(result.release());
+    message.held.push_back(std::move(held));
+    message.bytes += bytes;
+    message.charge += charge;
+  }
+
+  bool HasBacklog() const { return next_program_ < programs_read_ && !broken_; }
+  bool HasRoom() const { return window_used_ < services_.limits.stream_window_bytes; }
+
+  // Decodes one program, and returns what it adds to the window beyond the least charge.
+  int64_t Decode(const v1::TaggedProgram& program, std::vector<Job>& jobs,
+                 std::vector<uint64_t>& sequences) {
+    auto result = std::make_unique<v1::TaggedResult>();
+    v1::ExecuteResponse& response = *result->mutable_response();
+    auto call = std::make_unique<ProgramCall>(*this, program, std::move(result));
+    ProgramCall& admitted = *call;
+    const absl::Time deadline = program.has_timeout()
+                                    ? std::min(deadline_, arrival_ + ToDuration(program.timeout()))
+                                    : deadline_;
+    std::optional<Job> job =
+        Call::Prepare(std::move(call), program.program().options(), deadline,
+                      *response.mutable_stats(), [&](Decoder& decoder) {
+                        admitted.decoded_ = true;
+                        return server::Decode(decoder, program.program(), {}, response);
+                      });
+    if (!job) return 0;
+    admitted.charge_ = std::max(kLeastCharge, admitted.held_bytes());
+    sequences.push_back(admitted.sequence_);
+    jobs.push_back(*std::move(job));
+    return admitted.charge_ - kLeastCharge;
+  }
+
+  // Submits programs of the last message, in order, while the window has room. Only reactions call
+  // this, so the stream outlives it.
+  void AdmitAndUnlock() {
+    if (std::exchange(admitting_, true)) return AdvanceAndUnlock();
+    while (HasBacklog() && HasRoom()) {
+      std::vector<Job> jobs;
+      std::vector<uint64_t> sequences;
+      while (HasBacklog() && HasRoom() && jobs.size() < kProgramsPerSubmit) {
+        const v1::TaggedProgram& program = request_.programs(next_program_++);
+        ++unanswered_;
+        window_used_ += kLeastCharge;
+        mutex_.unlock();
+        const int64_t more = Decode(program, jobs, sequences);
+        mutex_.lock();
+        window_used_ += more;
+      }
+      for (const uint64_t sequence : sequences) tickets_[sequence];
+      mutex_.unlock();
+      const std::vector<Scheduler::Ticket> tickets = services_.scheduler.Submit(jobs);
+      mutex_.lock();
+      for (size_t i = 0; i < tickets.size(); ++i) {
+        if (const auto entry = tickets_.find(sequences[i]); entry != tickets_.end())
+          entry->second = tickets[i];
+      }
+    }
+    admitting_ = false;
+    AdvanceAndUnlock();
+  }
+
+  // Starts whatever can start. The stream may be gone by the time that this returns.
+  void AdvanceAndUnlock() {
+    if (broken_) messages_.resize(writing_);
+    const bool idle = !admitting_ && !HasBacklog();
+    const bool closing = reads_ended_ || draining_ || broken_;
+    if (idle && !closing && !reading_ && HasRoom()) {
+      reading_ = true;
+      StartRead(&request_);
+    }
+    if (!writing_ && !messages_.empty()) {
+      writing_ = true;
+      const v1::ExecuteStreamResponse& response = messages_.front().response;
+      mutex_.unlock();
+      return StartWrite(&response);
+    }
+    const bool finish =
+        idle && closing && !writing_ && unanswered_ == 0 && !std::exchange(finished_, true);
+    const bool complete = reads_ended_ && !broken_;
+    mutex_.unlock();
+    if (!finish) return;
+    Finish(complete ? grpc::Status::OK
+                    : wire::StatusWithReason(
+                          grpc::UNAVAILABLE,
+                          "the server is stopping; programs without a result have not run",
+                          v1::ERROR_REASON_SHUTTING_DOWN));
+  }
+
+  ProgramStreams& owner_;
+  Services& services_;
+  const Tenant tenant_;
+  const absl::Time deadline_;
+
+  // For the one thread that is reading or admitting.
+  v1::ExecuteStreamRequest request_;
+  absl::Time arrival_;
+  uint64_t programs_seen_ = 0;
+
+  std::atomic<bool> any_failure_ = false;
+  absl::Mutex mutex_;
+  std::deque<Message> messages_;
+  absl::flat_hash_map<uint64_t, Scheduler::Ticket>
+      tickets_;  // Of unanswered programs, by sequence.
+  FailedWrites failed_writes_;
+  uint64_t failures_ = 0;
+  int64_t window_used_ = 0;
+  int64_t unanswered_ = 0;
+  int programs_read_ = 0;
+  int next_program_ = 0;
+  bool reading_ = false;
+  bool admitting_ = false;
+  bool writing_ = false;
+  bool reads_ended_ = false;
+  bool draining_ = false;
+  bool broken_ = false;
+  bool finished_ = false;
+};
+
+ProgramStreams::ProgramStreams(Services& services)
+    : services_(services), metrics_(services.metrics.Rpc("ExecuteStream")) {}
+
+ProgramReactor* ProgramStreams::Open(grpc::CallbackServerContext& context, Tenant tenant) {
+  auto* stream = new Stream(*this, context, std::move(tenant));
+  const absl::MutexLock lock(mutex_);
+  streams_.insert(stream);
+  stream->Start(draining_);
+  return stream;
+}
+
+void ProgramStreams::Drain() {
+  const absl::MutexLock lock(mutex_);
+  draining_ = true;
+  for (Stream* stream : streams_) stream->Drain();
+}
+
+}  // namespace gemmd::server

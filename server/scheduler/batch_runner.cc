@@ -1,0 +1,27 @@
+#include "server/scheduler/batch_runner.h"
+
+#include "server/program/errors.h"
+
+namespace gemmd::server {
+
+std::vector<Run> RunBatch(Lane& lane, Merging merging, std::span<Job* const> jobs) {
+  std::vector<Run> runs;
+  if (jobs.size() > 1) {
+    std::vector<Program*> members;
+    members.reserve(jobs.size());
+    for (Job* job : jobs) members.push_back(&job->program);
+    MergedProgram merged(merging, members);
+    absl::StatusOr<RunReport> report = lane.Run(merged.program());
+    if (report.ok()) merged.DistributeReplies();
+    if (report.ok() || ReasonOf(report.status()) != Reason::kOutOfMemory) {
+      runs.push_back({jobs, std::move(report)});
+      return runs;
+    }
+  }
+  for (size_t i = 0; i < jobs.size(); ++i) {
+    runs.push_back({jobs.subspan(i, 1), lane.Run(jobs[i]->program)});
+  }
+  return runs;
+}
+
+}  // namespace gemmd::server

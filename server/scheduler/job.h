@@ -1,0 +1,51 @@
+// A program on its way through the scheduler.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string_view>
+
+#include <absl/functional/any_invocable.h>
+#include <absl/status/status.h>
+#include <absl/time/time.h>
+
+#include "server/backend/backend.h"
+#include "server/program/cost.h"
+#include "server/program/program.h"
+
+namespace gemmd::server {
+
+struct Outcome {
+  absl::Status status;
+  // The rest is set when the status is OK.
+  absl::Duration queued;
+  int batch_size = 0;
+  const RunReport* report = nullptr;  // Of the whole batch.
+};
+
+// Whoever waits for a job. The scheduler holds no lock while it calls these, from any thread.
+class JobListener {
+ public:
+  virtual ~JobListener() = default;
+
+  // Asked just before the job runs. An error ends the job instead.
+  virtual absl::Status MayRun(const Program& /*program*/) { return absl::OkStatus(); }
+
+  // Called once. On success the reply slots of `program` are filled. After a failure, no job that
+  // was ordered behind this one starts until this returns.
+  virtual void Done(const Outcome& outcome, Program& program) = 0;
+
+  // Called once, after Done has been called for all the jobs that ended together with this one.
+  virtual void Flush() {}
+};
+
+struct Job {
+  Program program;
+  Cost cost;
+  Tenant tenant;
+  absl::Time deadline = absl::InfiniteFuture();  // For starting; a job that has started runs on.
+  bool reproducible = false;                     // Never merged.
+  std::unique_ptr<JobListener> listener;
+};
+
+}  // namespace gemmd::server
