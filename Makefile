@@ -73,3 +73,5 @@ $(BUILD)/build.ninja: $(ENV)/.ready
 	  -DCMAKE_CXX_COMPILER_LAUNCHER=$(ENV)/bin/ccache \
 	  -DCMAKE_CUDA_COMPILER_LAUNCHER=$(ENV)/bin/ccache \
 	  -DCMAKE_COMPILE_WARNING_AS_ERROR=ON $(CMAKE_ARGS)
+
+include client/python/python.mk

@@ -1,0 +1,253 @@
+"""The client."""
+
+import operator
+import os
+from collections.abc import Mapping, Sequence
+from types import EllipsisType
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from gemmd import _dtypes, _resident
+from gemmd._arrays import RemoteArray, Value
+from gemmd._connection import Connection
+from gemmd._operands import Destination, Operand, as_tensor
+from gemmd._operations import Operations
+from gemmd._products import Precision
+from gemmd._program import Futures, Program
+from gemmd._quantized import Quantized
+from gemmd._recorder import Recorder
+from gemmd._run import Run
+from gemmd._session import Session
+from gemmd._small_products import SmallProducts
+from gemmd._swizzles import Group, mxfp8_scales_size
+from gemmd._view import Shape
+from gemmd.v1 import buffer_pb2, call_pb2, service_pb2
+
+_DEFAULT_ADDRESS = "127.0.0.1:50051"
+_LEASE_RANGE = (1, 24 * 60 * 60)
+
+
+def connect(
+    address: str | None = None,
+    *,
+    timeout: float | None = None,
+    connect_timeout: float = 5.0,
+    lease: float = 600.0,
+    reproducible: bool = False,
+    progress: bool = True,
+) -> "Client":
+    """Connects to a gemmd server.
+
+    Args:
+        address: "host:port" or "unix:path". The default is $GEMMD_SERVER, else 127.0.0.1:50051.
+        timeout: Seconds for each call, and for each chunk of a large array. The default is none.
+        connect_timeout: Seconds to wait for the server's first answer.
+        lease: Seconds for which unnamed arrays outlive this process if it dies or is cut off.
+        reproducible: Runs each call alone, so that it gives the same bits on the same GPU model
+            and release.
+        progress: Shows a bar for long transfers when standard error is a terminal.
+
+    Raises:
+        UnavailableError: The server did not answer.
+    """
+    if not _LEASE_RANGE[0] <= lease <= _LEASE_RANGE[1]:
+        raise ValueError(f"lease is {lease} s; it must be from 1 second to 24 hours")
+    address = address or os.environ.get("GEMMD_SERVER") or _DEFAULT_ADDRESS
+    connection = Connection(address, connect_timeout, lease, progress)
+    return Client(Session(connection, timeout, reproducible))
+
+
+class Client(Operations[Any]):
+    """A connection to a server, made by `connect`. Thread-safe.
+
+    An operation returns a NumPy array (a `Quantized` if it quantizes), a `RemoteArray` with
+    `keep=True`, or its `out`.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._small_products = SmallProducts()
+
+    @property
+    def address(self) -> str:
+        """The server's address."""
+        return self._session.connection.endpoint.address
+
+    @property
+    def futures(self) -> Futures:
+        """The same operations without waiting, as in `gpu.futures.matmul(a, b).result()`."""
+        return Futures(self)
+
+    @property
+    def last_stats(self) -> call_pb2.CallStats | None:
+        """Where the time of this thread's last blocking operation went, and which kernels ran."""
+        return self._session.last_call.stats
+
+    def program(self) -> Program:
+        """Starts to record steps that will run as one call."""
+        return Program(self)
+
+    def with_options(
+        self, *, timeout: float | EllipsisType | None = ..., reproducible: bool | None = None
+    ) -> "Client":
+        """A client on the same connection, with other settings. See `connect`."""
+        session = self._session
+        return Client(
+            session.derive(
+                session.timeout if timeout is ... else timeout,
+                session.reproducible if reproducible is None else reproducible,
+            )
+        )
+
+    def info(self) -> service_pb2.GetServerInfoResponse:
+        """The server's version, backend, device, memory and limits."""
+        request = service_pb2.GetServerInfoRequest()
+        return self._session.call(request, service_pb2.GetServerInfoResponse)
+
+    def matmul(
+        self,
+        a: Operand,
+        b: Operand,
+        *,
+        precision: Precision = "full",
+        out_dtype: DTypeLike | None = None,
+        keep: bool = False,
+        out: Destination | None = None,
+    ) -> Any:
+        """`a @ b`, as `numpy.matmul`. The arguments are those of `Operations.matmul`."""
+        if precision == "full" and out_dtype is None and not keep and out is None:
+            product = self._small_products.matmul(self, a, b)
+            if product is not None:
+                return product
+        left, right = as_tensor(a), as_tensor(b)
+        if left.dtype not in _dtypes.WIDENED and right.dtype not in _dtypes.WIDENED:
+            return super().matmul(
+                left, right, precision=precision, out_dtype=out_dtype, keep=keep, out=out
+            )
+        # The server has no bool or wide unsigned types, but wrapping int64 gives the same result.
+        dtype = _dtypes.promote(_dtypes.native(left.dtype), _dtypes.native(right.dtype))
+        carrier = _dtypes.I64 if _dtypes.is_integer(dtype) else dtype
+        left, right = (x.astype(carrier) if isinstance(x, np.ndarray) else x for x in (left, right))
+        if dtype == carrier or dtype in _dtypes.TO_WIRE or out_dtype is not None:
+            out_dtype = dtype if out_dtype is None and out is None else out_dtype
+            return self.matmul(
+                left, right, precision=precision, out_dtype=out_dtype, keep=keep, out=out
+            )
+        if keep or isinstance(out, RemoteArray):
+            raise TypeError(f"the server cannot hold a {dtype} result; pass out_dtype")
+        result = self.matmul(left, right).astype(dtype)
+        if out is None:
+            return result
+        np.copyto(out, result)
+        return out
+
+    def put(self, array: Operand, name: str | None = None) -> RemoteArray:
+        """Copies an array or a `Quantized` to the server. With `name`, also publishes it."""
+        tensor = as_tensor(array)
+        if isinstance(tensor, np.ndarray | Quantized):
+            remote = _resident.upload(self, tensor)
+        else:
+            remote = self.convert(tensor, keep=True)
+        if name is not None:
+            self.publish({name: remote})
+        return remote
+
+    def zeros(self, shape: int | Sequence[int], dtype: DTypeLike = np.float64) -> RemoteArray:
+        """A new array of zeros on the server."""
+        return _resident.zeros(self, _as_shape(shape), _dtypes.native(dtype))
+
+    def shared_zeros(
+        self, shape: int | Sequence[int], dtype: DTypeLike = np.float64
+    ) -> NDArray[Any]:
+        """A NumPy array of zeros in memory that the server maps too.
+
+        As an operand or `out`, it and its views cross no socket, provided that their rows or their
+        columns are contiguous. Leave it alone while a call that uses it is in flight. The server
+        must be on this host and run with `--shared_memory`.
+        """
+        element = _dtypes.native(dtype)
+        _dtypes.wire_type(element)
+        return self._session.shared_memory.allocate(
+            _as_shape(shape), element, self._session.timeout
+        )
+
+    def fetch(self, array: RemoteArray) -> NDArray[Any] | Quantized:
+        """A copy in this process. Unlike `array.numpy()`, it leaves a quantized array quantized."""
+        return _resident.fetch(self, array)
+
+    def publish(self, arrays: Mapping[str, RemoteArray]) -> None:
+        """Names whole arrays in one atomic step, replacing any that had those names.
+
+        They become read-only, can be had with `get` by other clients, and outlive this one.
+        """
+        request = buffer_pb2.PublishBuffersRequest()
+        for name, array in arrays.items():
+            if not array._view.is_whole:
+                raise ValueError(f"{name!r} is a view; publish a copy, such as `gpu.put(view)`")
+            request.buffers.add(id=array.id, name=name)
+        self._session.call(request, buffer_pb2.PublishBuffersResponse)
+        for name, array in arrays.items():
+            array._buffer.mark_published(name)
+
+    def get(self, name: str) -> RemoteArray:
+        """The array that was published under `name`.
+
+        The server keeps matrices and batches of them, so a vector comes back as one row, and
+        several batch axes as one.
+        """
+        return _resident.get(self, name)
+
+    def delete(self, array: str | RemoteArray) -> None:
+        """Deletes an array now: by name, or the one that `array` is or is a view of."""
+        request = buffer_pb2.DeleteBufferRequest()
+        if isinstance(array, str):
+            request.buffer.name = array
+        else:
+            array._buffer.refer(request.buffer)
+        self._session.call(request, buffer_pb2.DeleteBufferResponse)
+
+    def buffers(self, name_prefix: str = "") -> list[buffer_pb2.Buffer]:
+        """The buffers on the server, oldest first; with `name_prefix`, only those named so."""
+        request = buffer_pb2.ListBuffersRequest(name_prefix=name_prefix)
+        buffers: list[buffer_pb2.Buffer] = []
+        while True:
+            page = self._session.call(request, buffer_pb2.ListBuffersResponse)
+            buffers += page.buffers
+            if not page.next_page_token:
+                return buffers
+            request.page_token = page.next_page_token
+
+    def mxfp8_scales_size(self, group: Group) -> int:
+        """The most bytes that `block_scales_to_mxfp8` writes for `group`."""
+        return mxfp8_scales_size(self._session, group)
+
+    def close(self) -> None:
+        """Waits for the futures in flight, deletes the unnamed arrays and disconnects."""
+        self._session.connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Client({self.address!r})"
+
+    def _begin(self) -> Recorder:
+        return Recorder(self._session, self)
+
+    def _end(self, recorder: Recorder, values: list[Value]) -> list[Any]:
+        try:
+            return Run(self, recorder, values).wait()
+        finally:
+            recorder.release_operands()
+
+
+def _as_shape(shape: int | Sequence[int]) -> Shape:
+    result = tuple(map(operator.index, np.atleast_1d(shape)))
+    if any(extent < 0 for extent in result):
+        raise ValueError(f"shape {result} has a negative length")
+    return result

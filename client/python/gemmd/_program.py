@@ -1,0 +1,90 @@
+"""The two ways to defer work: programs and futures."""
+
+from __future__ import annotations
+
+import functools
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
+
+from gemmd._arrays import Value
+from gemmd._operations import Operations
+from gemmd._recorder import Recorder
+from gemmd._run import Run
+
+if TYPE_CHECKING:
+    from gemmd._client import Client
+
+
+class Program(Operations[Value]):
+    """Steps that run as one call, with the results between them staying on the server.
+
+    It has the client's operations, but they only record a step and return a `Value`. It can run
+    any number of times, and is used by one thread at a time.
+
+    Example:
+        program = gpu.program()
+        scores, indices = program.top_k(program.matmul(queries, table.T), 5)
+        scores, indices = program.run(scores, indices)
+    """
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._recorder = Recorder(client._session, self)
+
+    def run(self, *values: Value) -> Any:
+        """Runs every step, and returns None, the one value asked for, or a tuple of them.
+
+        Each is what the client's own operation returns: a NumPy array, a `RemoteArray` if its step
+        has `keep`, or its step's `out`.
+        """
+        return _arranged(Run(self._client, self._recorder, values).wait())
+
+    def submit(self, *values: Value) -> Future[Any]:
+        """Starts `run`, in order with the client's other futures."""
+        return Run(self._client, self._recorder, values).start(_arranged)
+
+    def _begin(self) -> Recorder:
+        return self._recorder
+
+    def _end(self, recorder: Recorder, values: list[Value]) -> list[Value]:
+        return values
+
+
+class Futures(Operations[Future[Any]]):
+    """The client's operations, returning a `concurrent.futures.Future` for each result.
+
+    They share one stream. Those that touch the same bytes, one of them writing, run in the order
+    submitted; a blocking call is not ordered with them. They are never retried and cannot be
+    cancelled. Callbacks run on the stream's thread, and must not wait for another future.
+    """
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    def _begin(self) -> Recorder:
+        return Recorder(self._client._session, self)
+
+    def _end(self, recorder: Recorder, values: list[Value]) -> list[Future[Any]]:
+        run = Run(self._client, recorder, values)
+        if len(values) == 1:
+            return [run.start(_arranged)]
+        futures: list[Future[Any]] = [Future() for _ in values]
+        for future in futures:
+            future.set_running_or_notify_cancel()
+        run.start(list).add_done_callback(functools.partial(_share_out, futures))
+        return futures
+
+
+def _arranged(results: list[Any]) -> Any:
+    if len(results) > 1:
+        return tuple(results)
+    return results[0] if results else None
+
+
+def _share_out(futures: list[Future[Any]], whole: Future[list[Any]]) -> None:
+    error = whole.exception()
+    for index, future in enumerate(futures):
+        if error:
+            future.set_exception(error)
+        else:
+            future.set_result(whole.result()[index])

@@ -1,0 +1,165 @@
+"""How an array of any rank lies in a batch of matrices, which is all that the server knows."""
+
+import math
+import operator
+from types import EllipsisType
+from typing import Any, NamedTuple, SupportsIndex, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gemmd import _dtypes
+from gemmd.v1 import matrix_pb2
+
+Shape: TypeAlias = tuple[int, ...]
+_Axis: TypeAlias = SupportsIndex | slice | EllipsisType | None
+Index: TypeAlias = _Axis | tuple[_Axis, ...]
+
+
+class View(NamedTuple):
+    """A window of a stored batch, perhaps transposed or conjugated, seen as an array of `shape`.
+
+    `row`, `col`, `rows` and `cols` count after the transpose. A vector is always one row, so a
+    stored column is a transposed view.
+    """
+
+    dtype: _dtypes.DType
+    shape: Shape
+    batch: Shape
+    rows: int
+    cols: int
+    stored: tuple[int, int]
+    quantized: bool = False
+    row: int = 0
+    col: int = 0
+    transposed: bool = False
+    conjugated: bool = False
+
+    @staticmethod
+    def whole(dtype: _dtypes.DType, shape: Shape, quantized: bool = False) -> "View":
+        rows, cols = (1, 1, *shape)[-2:]
+        return View(dtype, shape, shape[:-2], rows, cols, (rows, cols), quantized)
+
+    @staticmethod
+    def described_by(matrix: matrix_pb2.Matrix) -> "View":
+        batch = (batch_count(matrix),) if batch_count(matrix) != 1 else ()
+        dtype = _dtypes.FROM_WIRE[matrix.type]
+        return View.whole(dtype, (*batch, matrix.rows, matrix.cols), matrix.HasField("scales"))
+
+    @property
+    def windowed(self) -> bool:
+        return (
+            (self.cols, self.rows) if self.transposed else (self.rows, self.cols)
+        ) != self.stored
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has the stored elements, in their stored places."""
+        return not (self.transposed or self.conjugated or self.windowed)
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether the server can take it as an operand: a batch of vectors has no such form."""
+        return not self.batch or len(self.shape) == len(self.batch) + 2
+
+    def as_matrix(self) -> "View":
+        """The view with at least two axes, as NumPy's broadcasting would add them."""
+        if len(self.shape) == len(self.batch) + 2:
+            return self
+        if not self.is_matrix:
+            raise ValueError(
+                "the product of a batch and a vector can only be fetched; "
+                "to use it on the server, multiply by a matrix, such as `v[:, None]`"
+            )
+        return self._replace(shape=(self.rows, self.cols))
+
+    def swapped(self) -> "View":
+        """With the last two axes exchanged."""
+        view = self.as_matrix()
+        return view._replace(
+            shape=(*view.batch, view.cols, view.rows),
+            rows=view.cols,
+            cols=view.rows,
+            row=view.col,
+            col=view.row,
+            transposed=not view.transposed,
+        )
+
+    def indexed(self, index: Index) -> "View":
+        """NumPy's basic indexing, as far as a window can express it."""
+        view = self.as_matrix()
+        keys = _one_key_per_axis(index, len(self.shape))
+        if None in keys:
+            return self._with_new_axis(keys)
+        row_key, col_key = (0, 0, *keys)[-2:]
+        row, rows = _range_of(row_key, view.rows)
+        col, cols = _range_of(col_key, view.cols)
+        has_rows, has_cols = isinstance(row_key, slice), isinstance(col_key, slice)
+        whole_batch = all(key == slice(None) for key in keys[:-2])
+        if not whole_batch or (view.batch and not (has_rows and has_cols)):
+            raise IndexError("a batch takes only slices of its last two axes, as in x[..., :2, 1:]")
+        shape = (*view.batch, *(rows,) * has_rows, *(cols,) * has_cols)
+        view = view._replace(row=view.row + row, col=view.col + col, rows=rows, cols=cols)
+        if has_rows and not has_cols:
+            view = view._replace(shape=(rows, cols)).swapped()
+        return view._replace(shape=shape)
+
+    def set_window(self, window: matrix_pb2.Window) -> None:
+        if self.windowed:
+            stored = self.swapped() if self.transposed else self
+            window.row, window.col = stored.row, stored.col
+            window.rows, window.cols = stored.rows, stored.cols
+
+    def apply(self, stored: NDArray[Any]) -> NDArray[Any]:
+        """This view of a copy of everything that is stored."""
+        if not self.is_whole:
+            stored = stored.reshape(math.prod(self.batch), *self.stored)
+            stored = stored.mT if self.transposed else stored
+            stored = stored[:, self.row : self.row + self.rows, self.col : self.col + self.cols]
+            stored = np.conj(stored) if self.conjugated else stored
+        return stored.reshape(self.shape)
+
+    def _with_new_axis(self, keys: list[SupportsIndex | slice | None]) -> "View":
+        view = self.indexed(tuple(key for key in keys if key is not None))
+        axes = [key for key in keys if key is None or isinstance(key, slice)]
+        if len(axes) > 2:
+            raise IndexError("None can only make a vector into a row or a column")
+        if len(axes) == 1:
+            return view._replace(shape=(1,))
+        return view.as_matrix() if axes[0] is None else view.swapped()
+
+
+def batch_count(matrix: matrix_pb2.Matrix) -> int:
+    return matrix.batch_count if matrix.HasField("batch_count") else 1
+
+
+def _one_key_per_axis(index: Index, ndim: int) -> list[SupportsIndex | slice | None]:
+    keys = index if isinstance(index, tuple) else (index,)
+    missing = ndim - sum(key is not None and key is not ... for key in keys)
+    ellipses = sum(key is ... for key in keys)
+    if missing < 0 or ellipses > 1:
+        raise IndexError(f"too many indices for an array of {ndim} dimensions")
+    result: list[SupportsIndex | slice | None] = []
+    for key in keys if ellipses else (*keys, ...):
+        if key is ...:
+            result += [slice(None)] * missing
+        elif key is None or isinstance(key, slice):
+            result.append(key)
+        elif isinstance(key, int | np.integer) and not isinstance(key, bool):
+            result.append(int(key))
+        else:
+            raise IndexError("an array on the server takes only integers, slices, ... and None")
+    return result
+
+
+def _range_of(key: SupportsIndex | slice | None, extent: int) -> tuple[int, int]:
+    """The start and length that `key` selects."""
+    if isinstance(key, slice):
+        selected = range(extent)[key]
+        if selected.step != 1:
+            raise IndexError("an array on the server takes only slices with a step of 1")
+        return selected.start, len(selected)
+    position = operator.index(key or 0)
+    if not -extent <= position < extent:
+        raise IndexError(f"index {position} is out of bounds for an axis of size {extent}")
+    return position % extent, 1

@@ -1,0 +1,20 @@
+"""PyTorch operators that run on a gemmd server, and the offloading of a model's linear layers.
+
+The operators are registered as `torch.ops.gemmd.*`, with autograd and fake implementations, so
+they train and compile. They use the server given to `use`, or else the one in $GEMMD_SERVER.
+"""
+
+from gemmd.torch._offload import RemoteLinear, offload
+from gemmd.torch._operators import add_rms_norm, add_rms_norm_, linear, matmul, scaled_matmul
+from gemmd.torch._tensors import use
+
+__all__ = [
+    "RemoteLinear",
+    "add_rms_norm",
+    "add_rms_norm_",
+    "linear",
+    "matmul",
+    "offload",
+    "scaled_matmul",
+    "use",
+]

@@ -1,0 +1,101 @@
+import os
+import pty
+import termios
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import gemmd
+from servers import Server, eventually
+
+
+@pytest.fixture(scope="module")
+def narrow():
+    """A client of a server whose messages hold 64 KiB, and which has no shared memory."""
+    with Server("--max_message_bytes=65536") as server, gemmd.connect(server.address) as client:
+        yield client
+
+
+def test_large_operands_and_results_travel_in_chunks(proxy, ints):
+    a, b = ints(1500, 1000), ints(1000, 700)
+    with gemmd.connect(proxy.address) as gpu:
+        assert_array_equal(gpu.matmul(a, b), a @ b)
+    assert (proxy.calls["WriteBuffer"], proxy.calls["ReadBuffer"]) == (5, 3)
+    assert proxy.calls["DeleteBuffer"] == 3
+
+
+def test_nothing_exceeds_the_servers_message_limit(narrow, ints):
+    a = ints(2, 301, 203)
+    assert_array_equal(narrow.matmul(a.mT, a), a.mT @ a)
+    assert_array_equal(narrow.futures.matmul(a.mT, a).result(), a.mT @ a)
+    assert_array_equal(narrow.put(a).mT, a.mT)
+    assert_array_equal(narrow.put(a)[..., 1:], a[..., 1:])
+
+    small = [ints(50, 50) for _ in range(12)]
+    assert_array_equal(narrow.gemm_array(small, small), [x @ x for x in small])
+
+    q = narrow.quantize(a, "mxfp8")
+    assert_array_equal(narrow.dequantize(q), a)
+    eventually(lambda: not narrow.buffers())
+
+
+def test_a_refused_call_leaves_no_temporaries(narrow, ints):
+    a = ints(300, 300)
+    with pytest.raises(gemmd.InvalidArgumentError):
+        narrow.gemm(a, a, bias=ints(7))
+    eventually(lambda: not narrow.buffers())
+
+
+def test_a_long_transfer_shows_a_bar_on_a_terminal(run_python):
+    script = """if True:
+        import gemmd, numpy
+        gemmd._transfer._PROGRESS_DELAY_SECONDS = 0
+        gemmd.connect().put(numpy.zeros(1 << 20))
+        gemmd.connect(progress=False).zeros(1 << 20).numpy()
+    """
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 80))
+    run_python("-c", script, stderr=terminal)
+    os.close(terminal)
+    shown = os.read(screen, 1 << 16)
+    os.close(screen)
+    assert b"upload" in shown
+    assert b"download" not in shown
+
+
+@pytest.mark.parametrize(
+    "view", [lambda x: x, lambda x: x.mT, lambda x: x[1, 1:, 1:], lambda x: x[:, :600, 100:]]
+)
+def test_shared_arrays_cross_no_socket(proxy, ints, view):
+    with gemmd.connect(proxy.address) as gpu:
+        a, d = (view(gpu.shared_zeros((2, 700, 700), np.float32)) for _ in range(2))
+        a[...] = ints(*a.shape)
+        assert gpu.matmul(a, a, out=d) is d
+    assert_array_equal(d, a @ a)
+    assert proxy.calls["WriteBuffer"] == proxy.calls["ReadBuffer"] == 0
+
+
+def test_shared_views_that_the_server_cannot_address_are_copied(gpu, ints):
+    shared = gpu.shared_zeros((6, 6))
+    shared[...] = ints(6, 6)
+    expected = shared[::2, ::2] @ shared[::-2, :3]
+    gpu.matmul(shared[::2, ::2], shared[::-2, :3], out=shared[1::2, 1::2])
+    assert_array_equal(shared[1::2, 1::2], expected)
+
+
+def test_shared_memory_goes_with_its_last_view(gpu):
+    def regions():
+        return sum(buffer.shared_memory for buffer in gpu.buffers())
+
+    eventually(lambda: regions() == 0)
+    view = gpu.shared_zeros(4)[2:]
+    view[...] = 3
+    assert gpu.matmul(view, view) == 18
+    del view
+    eventually(lambda: regions() == 0)
+
+
+def test_shared_memory_needs_the_servers_flag(narrow):
+    with pytest.raises(gemmd.FailedPreconditionError, match="shared_memory"):
+        narrow.shared_zeros(4)
