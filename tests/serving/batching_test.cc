@@ -227,8 +227,8 @@ TEST_P(BatchingTest, AnyProgramGivesTheSameBytesMergedAsAlone) {
       "gemm {a {value: 'h'} b {value: 'h'} transpose_b: TRANSPOSE_TRANSPOSE}",
       "gemm {a {$W} b {value: 'h'} transpose_b: TRANSPOSE_TRANSPOSE bias {$W window {cols: 1}}}",
       "gemm {a {value: 'h'} b {$W} alpha {matrix {value: 'h' window {rows: 1 cols: 1}}}}",
-      "gemm {a {value: 'h'} b {$W} c {value: 'h'} beta {real: 2} bias {value: 'h' window {rows: "
-      "1}}}"};
+      "gemm {a {value: 'h'} b {$W} c {value: 'h'} beta {real: 2}}",
+      "gemm {a {value: 'h'} b {$W} bias {value: 'h' window {rows: 1}}}"};
   for (const Recipe recipe : kRecipes) {
     std::vector<std::string> ways = {""};
     if (DefaultElementType(recipe) != kE2m1)
