@@ -105,6 +105,26 @@ TEST_P(ProgramTest, NamedResultsCarryTheirScales) {
   }
 }
 
+TEST_P(ProgramTest, EveryOpTakesAMatrixWithoutRows) {
+  std::string ops = R"(
+      ops {convert {input {type: DATA_TYPE_F32 cols: 32} output {name: 'none'}}}
+      ops {elementwise {function: FUNCTION_ADD x {value: 'none'} y {rows: 1 cols: 1 values: 1}}}
+      ops {add_rms_norm {x {value: 'none'} residual {value: 'none'} sum {}}}
+      ops {top_k {input {value: 'none'} k: 3}})";
+  for (const Recipe recipe : kRecipes) {
+    absl::SubstituteAndAppend(&ops, R"(
+        ops {quantize {input {value: 'none'} quantization {recipe: $0} output {name: '$0'} amax {}}}
+        ops {dequantize {input {value: '$0'}}})",
+                              v1::Recipe_Name(recipe));
+  }
+  const v1::ExecuteResponse response = Execute(ops);
+  EXPECT_EQ(Name(Read(server(), response.results().at(3).top_k().indices()).shape), "1x0x3");
+  for (int op = 4; op < response.results_size(); op += 2) {
+    EXPECT_TRUE(Right(
+        Mismatch(Read(server(), response.results(op).quantize().amax()), Filled(kF32, {}, 0))));
+  }
+}
+
 TEST_P(ProgramTest, AProductThatFeedsMoreThanTopKExistsInFull) {
   const v1::ExecuteResponse response = Execute(R"(
       ops {gemm {a {rows: 1 cols: 1 values: 2} b {rows: 1 cols: 3 values: [1, 3, 2]} output {name: 's'}}}

@@ -101,6 +101,18 @@ TEST_P(QuantizedGemmTest, KeepsEveryBitOfWideActivations) {
   }
 }
 
+TEST_P(QuantizedGemmTest, KeepsScalesInDoubleAndComplexArithmetic) {
+  for (const Recipe recipe : {kPerTensor, kPerLine, kNvfp4}) {
+    for (const Type type : {kF64, kC64}) {
+      for (const Size size : {kSmall, Size{64, 144, 256}}) {
+        GemmCase gemm = Scaled(size, kNoRecipe, recipe, type);
+        gemm.a.type = type;
+        Check(gemm);
+      }
+    }
+  }
+}
+
 TEST_P(QuantizedGemmTest, ScalesInt8) {
   for (const Recipe recipe : {kPerTensor, kPerLine, kBlock1d, kBlock2d}) {
     for (const Size size : {kRagged, kLargeAligned, kLargeOdd}) {

@@ -94,6 +94,8 @@ TEST_P(BatchingTest, ProductsOnTheSameWeightsShareALaunch) {
         GemmCase gemm =
             Plain({as_a ? kSide : extent, as_a ? extent : kSide, kSide}, {kBf16, kBf16, kF32});
         gemm.activation = v1::ACTIVATION_RELU;
+        // What is stacked, rows of A or columns of B, has to be contiguous.
+        gemm.b.storage.column_major = gemm.d.storage.column_major = as_a;
         products.emplace_back(holding_server(), gemm, rng_,
                               as_a ? std::optional(weights) : std::nullopt,
                               as_a ? std::nullopt : std::optional(weights));

@@ -111,7 +111,7 @@ TEST_P(LimitTest, RunTime) {
         id, count)));
   };
   EXPECT_TRUE(dot_products(1).ok());
-  EXPECT_TRUE(Refused(dot_products(200'000'000), kLimitExceeded));
+  EXPECT_TRUE(Refused(dot_products(100'000'000), kLimitExceeded));
 }
 
 TEST_P(LimitTest, ResidentBytesAndBuffers) {
@@ -202,6 +202,15 @@ TEST_P(LimitTest, AReplyTooLargeIsRefusedBeforeAllocating) {
   EXPECT_TRUE(Refused(server().Try(OuterProduct(server(), 24'000, 24'000)),
                       v1::ERROR_REASON_REPLY_TOO_LARGE, "", {"2304", "268435456", "buffer"}));
   EXPECT_LT(server().process().PeakRssBytes() - peak, 100 * kMib);
+}
+
+TEST_P(LimitTest, ATemporaryLargerThanMemoryFailsOnlyItsCall) {
+  // 2 TB of zeros, from operands without elements.
+  const auto request = Parse<v1::ExecuteRequest>(
+      "ops {gemm {a {type: DATA_TYPE_F64 rows: 500000} b {type: DATA_TYPE_F64 cols: 500000} output "
+      "{name: 'huge'}}}");
+  EXPECT_EQ(server().Try(request).code, absl::StatusCode::kResourceExhausted);
+  Check(Plain(kTiny, {kF32, kF32, kF32}));
 }
 
 TEST_P(LimitTest, AListBombIsRefusedWithoutBuildingIt) {

@@ -108,13 +108,15 @@ TEST_P(StreamTest, AbortsWhatDependsOnAFailedWriteUntilTheFailureIsSeen) {
     const Counter second(server());
     const Counter unrelated(server());
     v1::ExecuteStreamRequest request;
-    v1::Op& failing = *AddProgram(request, 0, broken.Add(1)).mutable_program()->mutable_ops(0);
+    v1::Op& failing = *AddProgram(request, 0, broken.Add(0)).mutable_program()->mutable_ops(0);
     if (on_device) {
-      MergeText(absl::Substitute(
-                    R"(swizzle_scales {recipe: RECIPE_MXFP8 group {count: 1 rows: 128 cols: 128
-          member_rows {type: DATA_TYPE_I64 rows: 1 cols: 1 buffer {id: '$0'}}
-          scales {rows: 1 cols: 512 buffer {id: '$1'}} output {buffer {id: '$2' offset: 4}}}})",
-                    bad_sizes, scales, broken.id()),
+      // The write is the program's second op, and the first fails.
+      v1::ExecuteRequest& program = *request.mutable_programs(0)->mutable_program();
+      *program.add_ops() = failing;
+      MergeText(absl::Substitute(R"(swizzle_scales {recipe: RECIPE_MXFP8 group {count: 1 rows: 128
+          cols: 128 member_rows {type: DATA_TYPE_I64 rows: 1 cols: 1 buffer {id: '$0'}}
+          scales {rows: 1 cols: 512 buffer {id: '$1'}}}})",
+                                 bad_sizes, scales),
                 failing);
     } else {
       failing.mutable_gemm()->mutable_a()->set_rows(3);
