@@ -30,7 +30,7 @@ void Require(bool right, const std::string& what) {
 }
 
 Matrix Random(int64_t rows, int64_t cols) {
-  static std::mt19937 random(1);
+  static std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   std::uniform_real_distribution<float> uniform(-1, 1);
   std::vector<float> elements(rows * cols);
   for (float& element : elements) element = uniform(random);
