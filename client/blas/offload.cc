@@ -8,8 +8,12 @@
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
+#include <memory>
+#include <mutex>
 #include <optional>
 #include <string_view>
+
+#include "client/blas/agent.h"
 
 namespace gemmd::blas {
 namespace {
@@ -22,6 +26,8 @@ constexpr double kDefaultMinFlops = 4e9;
 constexpr double kDefaultMinFlopsPerByte = 64;
 // Finding out that the server is still gone takes over a second.
 constexpr std::chrono::seconds kPauseAfterLoss(60);
+// Beyond this, giving the memory back is worth starting an agent for each product.
+constexpr int64_t kMostKeptBytes = int64_t{1} << 30;
 
 void WarnOnce(const char* cause) {
   static std::atomic<bool> warned = false;
@@ -40,23 +46,13 @@ std::optional<double> ReadMinFlops() {
   return std::nullopt;
 }
 
-template <typename Real>
-bool IsZero(const void* number, bool complex) {
-  const auto* parts = static_cast<const Real*>(number);
-  return parts[0] == 0 && (!complex || parts[1] == 0);
-}
-
 // Whether the arguments are valid and there is something to multiply.
 bool IsProduct(const Product& p) {
   constexpr std::string_view kTransposes = "NTC";
-  if (kTransposes.find(p.transa) == std::string_view::npos ||
-      kTransposes.find(p.transb) == std::string_view::npos || std::min({p.m, p.n, p.k}) <= 0 ||
-      p.lda < (p.transa == 'N' ? p.m : p.k) || p.ldb < (p.transb == 'N' ? p.k : p.n) ||
-      p.ldc < p.m) {
-    return false;
-  }
-  const bool single = p.type == DataType::kF32 || p.type == DataType::kC64;
-  return !(single ? IsZero<float> : IsZero<double>)(p.alpha, IsComplex(p.type));
+  return kTransposes.find(p.transa) != std::string_view::npos &&
+         kTransposes.find(p.transb) != std::string_view::npos && std::min({p.m, p.n, p.k}) > 0 &&
+         p.lda >= (p.transa == 'N' ? p.m : p.k) && p.ldb >= (p.transb == 'N' ? p.k : p.n) &&
+         p.ldc >= p.m && ScalarAt(p.type, p.alpha) != 0.0;
 }
 
 bool IsWorthSending(const Product& p) {
@@ -70,20 +66,22 @@ bool IsWorthSending(const Product& p) {
   return flops >= kDefaultMinFlops && flops >= kDefaultMinFlopsPerByte * bytes;
 }
 
-// gRPC does not survive a fork, so the client belongs to the first process that asks for it.
-bool MayUseClient() {
-  static std::atomic<pid_t> owner = 0;
-  pid_t current = 0;
-  if (owner.compare_exchange_strong(current, getpid()) || current == getpid()) return true;
-  WarnOnce("this process was forked from one that had already connected");
-  return false;
-}
+// One process's way to the server.
+struct Route {
+  const pid_t process = getpid();
+  std::mutex mutex;
+  std::optional<Agent> agent;
+  Clock::time_point paused_until;
+};
 
-decltype(&GemmdBlasRun) LoadClient() {
-  void* library = dlopen("$ORIGIN/libgemmd_blas_remote.so", RTLD_NOW | RTLD_LOCAL);
-  void* run = library != nullptr ? dlsym(library, "GemmdBlasRun") : nullptr;
-  if (run == nullptr) WarnOnce(dlerror());
-  return reinterpret_cast<decltype(&GemmdBlasRun)>(run);
+// Routes are never destroyed: the program may multiply while it exits, and one that a child
+// inherits may have been in use at the fork.
+Route& RouteOfThisProcess() {
+  static std::atomic<Route*> current = nullptr;
+  Route* route = current;
+  if (route != nullptr && route->process == getpid()) return *route;
+  auto fresh = std::make_unique<Route>();
+  return current.compare_exchange_strong(route, fresh.get()) ? *fresh.release() : *route;
 }
 
 // Null if `library` has no such function but this library's own.
@@ -99,21 +97,17 @@ void* FindIn(void* library, const char* name) {
 }  // namespace
 
 bool TryOffload(const Product& product) {
-  static std::atomic<Clock::rep> paused_until = 0;
-  if (!IsProduct(product) || !IsWorthSending(product) || !MayUseClient() ||
-      Clock::now().time_since_epoch().count() < paused_until) {
-    return false;
-  }
-  static const auto kRun = LoadClient();
-  if (kRun == nullptr) return false;
-  Attempt attempt = {};
-  kRun(product, attempt);
-  if (attempt.fate == Fate::kDone) return true;
-  WarnOnce(attempt.message);
-  if (attempt.fate == Fate::kServerGone) {
-    paused_until = (Clock::now() + kPauseAfterLoss).time_since_epoch().count();
-  }
-  return false;
+  if (!IsProduct(product) || !IsWorthSending(product)) return false;
+  Route& route = RouteOfThisProcess();
+  const std::lock_guard lock(route.mutex);
+  if (Clock::now() < route.paused_until) return false;
+  if (!route.agent) route.agent.emplace();
+  const Answer answer = route.agent->Run(product);
+  const bool done = answer.fate == Fate::kDone;
+  if (!done) WarnOnce(answer.message);
+  if (!done || route.agent->kept_bytes() > kMostKeptBytes) route.agent.reset();
+  if (answer.fate == Fate::kUnreachable) route.paused_until = Clock::now() + kPauseAfterLoss;
+  return done;
 }
 
 void* FindOwnBlas(const char* name, const void* caller) {

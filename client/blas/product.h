@@ -1,7 +1,7 @@
-// What the preloaded library passes to the one that holds the client.
+// One call of a GEMM function.
 #pragma once
 
-#include <cstddef>
+#include <complex>
 #include <cstdint>
 
 #include "gemmd/data_type.h"
@@ -26,14 +26,12 @@ struct Product {
   int64_t ldc;
 };
 
-enum class Fate : uint8_t { kDone, kRefused, kServerGone };
-
-struct Attempt {
-  Fate fate;
-  char message[512];  // Unless it is done.
-};
-
-// Runs a valid product with elements on the server. Unless it is done, C is as it was.
-extern "C" void GemmdBlasRun(const Product& product, Attempt& attempt) noexcept;
+// Reads alpha or beta.
+inline std::complex<double> ScalarAt(DataType type, const void* value) {
+  if (type == DataType::kF32) return *static_cast<const float*>(value);
+  if (type == DataType::kF64) return *static_cast<const double*>(value);
+  if (type == DataType::kC64) return *static_cast<const std::complex<float>*>(value);
+  return *static_cast<const std::complex<double>*>(value);
+}
 
 }  // namespace gemmd::blas

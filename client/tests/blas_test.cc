@@ -31,9 +31,9 @@ class BlasTest : public WithServer {
 };
 GEMMD_ON_BOTH_BACKENDS(BlasTest);
 
-TEST_P(BlasTest, SendsTheParentsProductsAndLeavesAForkedChildsLocal) {
-  EXPECT_EQ(Offloaded(kProgram), 2);
-  EXPECT_THAT(finished.err, HasSubstr("forked"));
+TEST_P(BlasTest, SendsTheProductsOfAParentAndOfItsForkedChild) {
+  EXPECT_EQ(Offloaded(kProgram), 3);
+  EXPECT_EQ(finished.err, "");
 }
 
 TEST_P(BlasTest, KeepsSmallProductsLocal) {
@@ -48,6 +48,12 @@ TEST_P(BlasTest, WarnsOnceAndComputesLocallyWithoutAServer) {
   Offloaded(kProgram);
   EXPECT_THAT(finished.err, HasSubstr(server().address()));
   EXPECT_EQ(std::ranges::count(finished.err, '\n'), 1) << finished.err;
+}
+
+TEST_P(BlasTest, LeavesCToTheLocalBlasWhenTheServerRefuses) {
+  Restart({"--max_queued_bytes=1"});
+  EXPECT_EQ(Offloaded(kProgram), 0);
+  EXPECT_THAT(finished.err, HasSubstr("own BLAS"));
 }
 
 TEST_P(BlasTest, PassesNetlibsGemmTests) {

@@ -15,7 +15,9 @@ void WithServer::SetUp() {
   static std::map<std::string, absl::StatusOr<std::shared_ptr<ServerProcess>>> servers;
   if (!servers.contains(GetParam())) servers.emplace(GetParam(), ServerProcess::Start(GetParam()));
   const auto& started = servers.at(GetParam());
-  if (ServerProcess::IsNoGpu(started.status())) GTEST_SKIP() << "no GPU";
+  const char* require_gpu = std::getenv("GEMMD_REQUIRE_GPU");
+  const bool may_skip = require_gpu == nullptr || std::string_view(require_gpu) != "1";
+  if (may_skip && ServerProcess::IsNoGpu(started.status())) GTEST_SKIP() << "no GPU";
   ASSERT_TRUE(started.ok()) << started.status();
   server_ = *started;
 }

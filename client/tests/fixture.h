@@ -17,7 +17,8 @@
 
 namespace gemmd::test {
 
-// The parameter is the backend. Without a GPU, "cuda" tests are skipped.
+// The parameter is the backend. Without a GPU, "cuda" tests are skipped, unless GEMMD_REQUIRE_GPU
+// is 1.
 class WithServer : public testing::TestWithParam<std::string> {
  protected:
   // Starts a server with default flags, unless an earlier test of the process has.
