@@ -66,7 +66,7 @@ std::shared_ptr<Hold> Leases::Keep(const std::string& id, std::chrono::milliseco
   auto hold = std::make_shared<Lease>(shared_from_this(), id);
   schedule = {hold, period, due};
   if (!thread_.joinable()) thread_ = std::thread([this] { Work(); });
-  if (due < next_renewal_) {
+  if (!next_renewal_ || due < *next_renewal_) {
     next_renewal_ = due;
     wake_.notify_one();
   }
@@ -88,14 +88,14 @@ void Leases::Release(const std::string& id) {
 std::vector<std::string> Leases::TakeDue() {
   const Clock::time_point now = Clock::now();
   std::vector<std::string> ids;
-  next_renewal_ = Clock::time_point::max();
+  next_renewal_.reset();
   for (auto& [id, schedule] : kept_) {
     // Renewing early gathers buffers that were made at different times into one call.
     if (schedule.due <= now + schedule.period / 2) {
       ids.push_back(id);
       schedule.due = now + schedule.period;
     }
-    next_renewal_ = std::min(next_renewal_, schedule.due);
+    next_renewal_ = std::min(next_renewal_.value_or(schedule.due), schedule.due);
   }
   return ids;
 }
@@ -103,7 +103,7 @@ std::vector<std::string> Leases::TakeDue() {
 void Leases::Work() {
   std::unique_lock lock(mutex_);
   while (!stop_by_ || (!released_.empty() && Clock::now() < *stop_by_)) {
-    if (Clock::now() >= next_renewal_) {
+    if (next_renewal_ && Clock::now() >= *next_renewal_) {
       const std::vector<std::string> ids = TakeDue();
       lock.unlock();
       Renew(*connection_, ids);
@@ -115,8 +115,10 @@ void Leases::Work() {
       lock.unlock();
       TryOnce<v1::DeleteBufferResponse>(*connection_, request);
       lock.lock();
+    } else if (next_renewal_) {
+      wake_.wait_until(lock, Clock::time_point(*next_renewal_));
     } else {
-      wake_.wait_until(lock, Clock::time_point(next_renewal_));
+      wake_.wait(lock);
     }
   }
 }

@@ -47,7 +47,7 @@ class Leases : public std::enable_shared_from_this<Leases> {
   std::condition_variable wake_;
   std::unordered_map<std::string, Schedule> kept_;
   std::vector<std::string> released_;
-  Clock::time_point next_renewal_ = Clock::time_point::max();
+  Deadline next_renewal_;
   Deadline stop_by_;
   std::thread thread_;
 };

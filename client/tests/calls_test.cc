@@ -163,6 +163,10 @@ TEST_P(CallsTest, RenewsABufferWhileAnyCopyLivesAndThenDeletesIt) {
   const double deleted = Served("DeleteBuffer");
   kept = {};
   EXPECT_TRUE(Eventually([&] { return Served("DeleteBuffer") > deleted; }));
+  // The renewer now runs out of work, and must wake up for more.
+  std::this_thread::sleep_for(400ms);
+  client().Put(Square());
+  EXPECT_TRUE(Eventually([&] { return Served("DeleteBuffer") > deleted + 1; }));
 }
 
 TEST_P(CallsTest, APublishedBufferOutlivesItsClient) {
