@@ -25,8 +25,9 @@ gemmd_layer(gemmd_server ""
   USES gemmd_rpc absl::flags absl::flags_parse absl::log absl::log_initialize)
 gemmd_layer(gemmd_rpc rpc/
   SOURCES call.cc decode_gemm.cc decode_matrix_ops.cc decode_program.cc decode_quantize.cc
-    decode_swizzle.cc decoder.cc failed_writes.cc geometry.cc immediate_calls.cc matrix_wire.cc
-    numbers_wire.cc operands.cc outputs.cc program_stream.cc request_log.cc rpc_server.cc
+    decode_swizzle.cc decoder.cc failed_writes.cc geometry.cc grpc_wire.cc immediate_calls.cc
+    matrix_wire.cc numbers_wire.cc operands.cc outputs.cc program_stream.cc request_log.cc
+    rpc_server.cc
   USES gemmd_scheduler gemmd_buffers gemmd_metrics gemmd_wire gemmd_cuda_headers
     gRPC::grpc++_reflection)
 gemmd_layer(gemmd_metrics metrics/

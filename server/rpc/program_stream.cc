@@ -4,10 +4,10 @@
 
 #include <absl/container/flat_hash_map.h>
 
-#include "common/wire/error_details.h"
 #include "server/rpc/call.h"
 #include "server/rpc/decode_ops.h"
 #include "server/rpc/failed_writes.h"
+#include "server/rpc/grpc_wire.h"
 
 namespace gemmd::server {
 namespace {
@@ -43,9 +43,13 @@ class ProgramStreams::Stream final : public ProgramReactor {
   }
 
   void OnReadDone(bool ok) override {
+    absl::Status parsed = ok ? Parse(bytes_, services_.limits, request_) : absl::OkStatus();
+    bytes_.Clear();
+    ok = ok && parsed.ok();
     mutex_.lock();
     reading_ = false;
     reads_ended_ = !ok;
+    read_status_ = std::move(parsed);
     next_program_ = 0;
     programs_read_ = ok && !finished_ ? request_.programs_size() : 0;
     arrival_ = absl::Now();
@@ -228,7 +232,7 @@ class ProgramStreams::Stream final : public ProgramReactor {
     const bool closing = reads_ended_ || draining_ || broken_;
     if (idle && !closing && !reading_ && HasRoom()) {
       reading_ = true;
-      StartRead(&request_);
+      StartRead(&bytes_);
     }
     if (!writing_ && !messages_.empty()) {
       writing_ = true;
@@ -238,14 +242,14 @@ class ProgramStreams::Stream final : public ProgramReactor {
     }
     const bool finish =
         idle && closing && !writing_ && unanswered_ == 0 && !std::exchange(finished_, true);
-    const bool complete = reads_ended_ && !broken_;
+    if (!finish) return mutex_.unlock();
+    const absl::Status status =
+        reads_ended_ && !broken_
+            ? read_status_
+            : Error(Reason::kShuttingDown,
+                    "the server is stopping; programs without a result have not run");
     mutex_.unlock();
-    if (!finish) return;
-    Finish(complete ? grpc::Status::OK
-                    : wire::StatusWithReason(
-                          grpc::UNAVAILABLE,
-                          "the server is stopping; programs without a result have not run",
-                          v1::ERROR_REASON_SHUTTING_DOWN));
+    Finish(ToGrpc(status));
   }
 
   ProgramStreams& owner_;
@@ -254,6 +258,7 @@ class ProgramStreams::Stream final : public ProgramReactor {
   const absl::Time deadline_;
 
   // For the one thread that is reading or admitting.
+  grpc::ByteBuffer bytes_;
   v1::ExecuteStreamRequest request_;
   absl::Time arrival_;
   uint64_t programs_seen_ = 0;
@@ -264,6 +269,7 @@ class ProgramStreams::Stream final : public ProgramReactor {
   absl::flat_hash_map<uint64_t, Scheduler::Ticket>
       tickets_;  // Of unanswered programs, by sequence.
   FailedWrites failed_writes_;
+  absl::Status read_status_;  // Why the last message could not be taken.
   uint64_t failures_ = 0;
   int64_t window_used_ = 0;
   int64_t unanswered_ = 0;

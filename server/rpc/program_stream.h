@@ -4,6 +4,7 @@
 #include <absl/container/flat_hash_set.h>
 #include <absl/synchronization/mutex.h>
 #include <grpcpp/server_context.h>
+#include <grpcpp/support/byte_buffer.h>
 #include <grpcpp/support/server_callback.h>
 
 #include "gemmd/v1/program.pb.h"
@@ -11,7 +12,7 @@
 
 namespace gemmd::server {
 
-using ProgramReactor = grpc::ServerBidiReactor<v1::ExecuteStreamRequest, v1::ExecuteStreamResponse>;
+using ProgramReactor = grpc::ServerBidiReactor<grpc::ByteBuffer, v1::ExecuteStreamResponse>;
 
 // All open streams. It outlives them. Thread-safe.
 class ProgramStreams {

@@ -6,11 +6,11 @@
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
-#include "common/wire/error_details.h"
 #include "common/wire/transport.h"
 #include "gemmd/v1/service.grpc.pb.h"
 #include "server/rpc/call.h"
 #include "server/rpc/decode_ops.h"
+#include "server/rpc/grpc_wire.h"
 #include "server/rpc/immediate_calls.h"
 #include "server/rpc/program_stream.h"
 
@@ -42,12 +42,7 @@ class UnaryCall final : public Call {
             UnaryReactor& reactor)
       : Call(services, metrics, kDefaultTenant, response), reactor_(reactor) {}
 
-  void Flush() override {
-    if (status_.ok()) return reactor_.Finish(grpc::Status::OK);
-    reactor_.Finish(wire::StatusWithReason(static_cast<grpc::StatusCode>(status_.code()),
-                                           std::string(status_.message()),
-                                           static_cast<v1::ErrorReason>(ReasonOf(status_))));
-  }
+  void Flush() override { reactor_.Finish(ToGrpc(status_)); }
 
  private:
   void Respond(const absl::Status& status, Budget::Reservation held, const Program*) override {
@@ -68,27 +63,68 @@ const v1::CallOptions& OptionsOf(const Request& request) {
   }
 }
 
-// Overrides the handler of a unary RPC, and gives it its metrics.
-#define GEMMD_UNARY(Name)                                                            \
-  grpc::ServerUnaryReactor* Name(Context* context, const v1::Name##Request* request, \
-                                 v1::Name##Response* response) override {            \
-    return Handle(*context, *request, *response, metrics_of_##Name##_);              \
-  }                                                                                  \
-  RpcMetrics& metrics_of_##Name##_ = services_.metrics.Rpc(#Name)
-
-class GemmService final : public v1::GemmService::CallbackService {
+// Registers its handlers as the generated raw service does, so that requests arrive as bytes and
+// can be looked at before they are parsed; but leaves the responses typed.
+class GemmService final : public v1::GemmService::Service {
  public:
-  explicit GemmService(Services& services) : services_(services), streams_(services) {}
+  explicit GemmService(Services& services) : services_(services), streams_(services) {
+#define GEMMD_UNARY(Name) AddUnary<v1::Name##Request, v1::Name##Response>(#Name)
+    GEMMD_UNARY(Gemm);
+    GEMMD_UNARY(GemmStridedBatched);
+    GEMMD_UNARY(GemmArray);
+    GEMMD_UNARY(SwizzleScales);
+    GEMMD_UNARY(UnswizzleScales);
+    GEMMD_UNARY(BlockScalesToMxfp8);
+    GEMMD_UNARY(GetMxfp8ScalesSize);
+    GEMMD_UNARY(Execute);
+    GEMMD_UNARY(CreateBuffer);
+    GEMMD_UNARY(WriteBuffer);
+    GEMMD_UNARY(ReadBuffer);
+    GEMMD_UNARY(PublishBuffers);
+    GEMMD_UNARY(RenewBuffers);
+    GEMMD_UNARY(GetBuffer);
+    GEMMD_UNARY(ListBuffers);
+    GEMMD_UNARY(DeleteBuffer);
+    GEMMD_UNARY(GetServerInfo);
+#undef GEMMD_UNARY
+    MarkMethodRawCallback(
+        IndexOf("ExecuteStream"),
+        new grpc::internal::CallbackBidiHandler<grpc::ByteBuffer, v1::ExecuteStreamResponse>(
+            [this](Context* context) { return streams_.Open(*context, kDefaultTenant); }));
+  }
 
   void DrainStreams() { streams_.Drain(); }
 
  private:
+  static int IndexOf(const char* rpc) {
+    return v1::GetServerInfoRequest::descriptor()
+        ->file()
+        ->service(0)
+        ->FindMethodByName(rpc)
+        ->index();
+  }
+
+  template <typename Request, typename Response>
+  void AddUnary(const char* rpc) {
+    MarkMethodRawCallback(
+        IndexOf(rpc), new grpc::internal::CallbackUnaryHandler<grpc::ByteBuffer, Response>(
+                          [this, &metrics = services_.metrics.Rpc(rpc)](
+                              Context* context, const grpc::ByteBuffer* bytes, Response* response) {
+                            return Handle<Request>(*context, *bytes, *response, metrics);
+                          }));
+  }
+
   // A response that has statistics belongs to a request that becomes a job.
   template <typename Request, typename Response>
-  grpc::ServerUnaryReactor* Handle(Context& context, const Request& request, Response& response,
-                                   RpcMetrics& metrics) {
+  grpc::ServerUnaryReactor* Handle(Context& context, const grpc::ByteBuffer& bytes,
+                                   Response& response, RpcMetrics& metrics) {
     auto* reactor = new UnaryReactor(services_.scheduler);
     auto call = std::make_unique<UnaryCall>(services_, metrics, response, *reactor);
+    Request request;
+    if (const absl::Status parsed = Parse(bytes, services_.limits, request); !parsed.ok()) {
+      Call::Answer(std::move(call), {}, [&](const Tenant&) { return absl::Status(parsed); });
+      return reactor;
+    }
     if constexpr (requires { response.stats(); }) {
       std::optional<Job> job =
           Call::Prepare(std::move(call), OptionsOf(request), absl::FromChrono(context.deadline()),
@@ -105,31 +141,7 @@ class GemmService final : public v1::GemmService::CallbackService {
 
   Services& services_;
   ProgramStreams streams_;
-
-  GEMMD_UNARY(Gemm);
-  GEMMD_UNARY(GemmStridedBatched);
-  GEMMD_UNARY(GemmArray);
-  GEMMD_UNARY(SwizzleScales);
-  GEMMD_UNARY(UnswizzleScales);
-  GEMMD_UNARY(BlockScalesToMxfp8);
-  GEMMD_UNARY(GetMxfp8ScalesSize);
-  GEMMD_UNARY(Execute);
-  GEMMD_UNARY(CreateBuffer);
-  GEMMD_UNARY(WriteBuffer);
-  GEMMD_UNARY(ReadBuffer);
-  GEMMD_UNARY(PublishBuffers);
-  GEMMD_UNARY(RenewBuffers);
-  GEMMD_UNARY(GetBuffer);
-  GEMMD_UNARY(ListBuffers);
-  GEMMD_UNARY(DeleteBuffer);
-  GEMMD_UNARY(GetServerInfo);
-
-  ProgramReactor* ExecuteStream(Context* context) override {
-    return streams_.Open(*context, kDefaultTenant);
-  }
 };
-
-#undef GEMMD_UNARY
 
 class GrpcServer final : public RpcServer {
  public:

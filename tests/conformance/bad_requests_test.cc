@@ -367,7 +367,10 @@ TEST_P(BadRequestTest, FieldsOfAPlainCallHaveNoPrefix) {
   EXPECT_TRUE(Refused(server().Try(request), v1::ERROR_REASON_INVALID_FIELD, "b.rows", {"a.cols"}));
   EXPECT_TRUE(Refused(server().Try(Parse<v1::ExecuteRequest>("ops {}")),
                       v1::ERROR_REASON_INVALID_FIELD, "ops[0]"));
-  EXPECT_FALSE(server().TryBytes("/gemmd.v1.GemmService/Gemm", "\x0A\x7Fnot a message").ok());
+  for (const size_t size : {10, 10'000'000}) {
+    EXPECT_TRUE(Refused(server().TryBytes("/gemmd.v1.GemmService/Gemm", std::string(size, '\x7F')),
+                        v1::ERROR_REASON_INVALID_FIELD));
+  }
   Check(Plain(kTiny, {kF32, kF32, kF32}));
 }
 

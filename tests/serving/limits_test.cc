@@ -221,6 +221,17 @@ TEST_P(LimitTest, AListBombIsRefusedWithoutBuildingIt) {
     EXPECT_TRUE(Refused(server().TryBytes("/gemmd.v1.GemmService/" + rpc, bomb), kLimitExceeded))
         << " | " << rpc;
   }
+  // Field 15 is unknown, and protobuf would keep each one.
+  EXPECT_TRUE(Refused(server().TryBytes("/gemmd.v1.GemmService/Execute",
+                                        Repeat(std::string_view("\x7A\x00", 2), 20'000'000)),
+                      kLimitExceeded));
+
+  v1::ExecuteStreamRequest programs;
+  for (int i = 0; i < 600'000; ++i) programs.add_programs();
+  const auto stream = server().OpenStream();
+  stream->Write(programs);
+  EXPECT_FALSE(stream->Read());
+  EXPECT_TRUE(Refused(stream->Finish(), kLimitExceeded));
   EXPECT_LT(server().process().PeakRssBytes() - peak, 300 * kMib);
 }
 

@@ -155,7 +155,9 @@ TEST_P(OperationsTest, SigtermFinishesAcceptedCallsAndClosesStreams) {
 
   own->process().Signal(SIGTERM);
   EXPECT_TRUE(Eventually([&] { return HttpStatus(*own, "/readyz") == 503; }));
-  EXPECT_EQ(own->Try(product.request()).code, absl::StatusCode::kUnavailable);
+  EXPECT_TRUE(Eventually(
+      [&] { return own->Try(v1::GetServerInfoRequest()).code == absl::StatusCode::kUnavailable; }));
+  EXPECT_TRUE(own->running());
   for (auto& call : calls) ASSERT_TRUE(Right(product.Mismatch(call.Get())));
   EXPECT_FALSE(idle->Read());
   EXPECT_EQ(idle->Finish().code, absl::StatusCode::kUnavailable);
