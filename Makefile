@@ -20,7 +20,7 @@ LAST_RELEASE := $(shell git describe --tags --abbrev=0 --match 'v*' 2>/dev/null)
 .SILENT:
 
 help: ## List the targets
-	sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 10
+	sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST) | expand -t 13
 
 demo: $(BUILD)/build.ninja ## Start a server, run checked products through it, stop it
 	$(NINJA) gemmd gemmd-demo

@@ -21,7 +21,7 @@ python-test: $(BUILD)/build.ninja $(PYTHON_STUBS) ## Run the Python tests; pass 
 python-lint: $(PYTHON_STUBS)
 	$(PYTHON) -m ruff check --quiet
 	$(PYTHON) -m ruff format --quiet --diff
-	$(PYTHON) -m mypy bench/peers
+	$(PYTHON) -m mypy bench/peers bench/run-bench
 	$(PYTHON) -m mypy client/python/gemmd client/python/*.py examples/python bench/*.py
 
 python-format: $(PYTHON_ENV)/.ready

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from gemmd._host import as_numpy
+
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
@@ -186,7 +188,7 @@ class RemoteArray(Array):
     def __setitem__(self, index: Index, values: Operand) -> None:
         target = self[index]
         if not isinstance(values, Array):
-            values = np.broadcast_to(np.asarray(values).astype(self.dtype), target.shape)
+            values = np.broadcast_to(as_numpy(values).astype(self.dtype), target.shape)
         elif isinstance(values, RemoteArray) and values._is(target):
             return  # The second half of `x[i] += y`.
         self._client.convert(values, out=target)

@@ -116,7 +116,6 @@ class Client(Operations[Any]):
         keep: bool = False,
         out: Destination | None = None,
     ) -> Any:
-        """`a @ b`, as `numpy.matmul`. The arguments are those of `Operations.matmul`."""
         if precision == "full" and out_dtype is None and not keep and out is None:
             product = self._small_products.matmul(self, a, b)
             if product is not None:

@@ -52,8 +52,7 @@ def describe(array: NDArray[Any], matrix: matrix_pb2.Matrix) -> None:
     matrix.type = _dtypes.wire_type(_dtypes.native(array.dtype))
     shape = array.shape
     matrix.rows, matrix.cols = shape[-2:]
-    if len(shape) > 2:
-        matrix.batch_count = math.prod(shape[:-2])
+    matrix.batch_count = math.prod(shape[:-2])  # Unset, that of scales would follow the elements'.
 
 
 def encode(array: NDArray[Any], matrix: matrix_pb2.Matrix) -> NDArray[np.uint8]:

@@ -93,9 +93,10 @@ def parts(
 
     scales = quantized.scales
     if isinstance(scales, np.ndarray):
-        count = math.prod(quantized.shape[:-2])
-        if scale_format.is_vector and scales.size:
-            scales = scales.reshape(count if scales.size > 1 else 1, 1, -1)
+        lines = quantized.shape[-1 if quantized.orientation == "columnwise" else -2]
+        each = lines if quantized.recipe == "per_line" else 1
+        if scale_format.is_vector and each and scales.size % each == 0:
+            scales = scales.reshape(-1, 1, each)
         if scales.dtype.kind == "f" and scales.itemsize > 1:
             scales = scales.astype(np.float32, copy=False)
     yield scales_for_wire(scales, scale_format), matrix.scales.matrix

@@ -88,7 +88,7 @@ class ScaleFormat:
         """
         if self.layout == "swizzled":
             return False
-        return self._stores_blocks_first != (self.orientation == "columnwise")
+        return self.stores_blocks_first != (self.orientation == "columnwise")
 
     def tiled_shape(self, rows: int, cols: int) -> tuple[int, int]:
         """The stored, padded shape of the one-byte scales of `rows` x `cols` data."""
@@ -96,10 +96,11 @@ class ScaleFormat:
         blocks = _ceil_div(depth, 16 if self.recipe == "nvfp4" else 32)
         lines = _ceil_div(lines, _TILE_LINES) * _TILE_LINES
         blocks = _ceil_div(blocks, _TILE_BLOCKS) * _TILE_BLOCKS
-        return (blocks, lines) if self._stores_blocks_first else (lines, blocks)
+        return (blocks, lines) if self.stores_blocks_first else (lines, blocks)
 
     @property
-    def _stores_blocks_first(self) -> bool:
+    def stores_blocks_first(self) -> bool:
+        """Whether the stored array is blocks x lines rather than lines x blocks."""
         if self.recipe == "mxfp8":
             return self.orientation == "columnwise"
         return self.is_vector or self.recipe == "block_1d"

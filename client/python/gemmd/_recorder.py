@@ -19,7 +19,7 @@ from gemmd import _dtypes, _host
 from gemmd._arrays import RemoteArray, Value
 from gemmd._connection import Buffer, Connection
 from gemmd._quantized import Quantized, parts
-from gemmd._view import View
+from gemmd._view import Shape, View
 from gemmd.v1 import buffer_pb2, gemm_pb2, matrix_pb2, program_pb2
 
 if TYPE_CHECKING:
@@ -53,6 +53,7 @@ class Slot:
         keep: Whether it stays on the server when it is asked for.
         out: The caller's array for it.
         typed: Whether the op takes a type for it, rather than having its own.
+        host_shape: The shape that the same bytes have in this process, if it is not the view's.
         written: Whether the server writes `out` itself, rather than the client after the reply.
         step: The index of its op.
         index: Its position among all results.
@@ -64,6 +65,7 @@ class Slot:
     keep: bool = False
     out: Destination | None = None
     typed: bool = True
+    host_shape: Shape | None = None
     written: bool = False
     step: int = -1
     index: int = -1
@@ -188,10 +190,11 @@ class Recorder:
         if slot.keep:
             raise ValueError("pass keep or out, not both")
         dtype = _dtypes.native(out.dtype)
-        if (out.shape, dtype) != (slot.view.shape, slot.view.dtype):
+        shape = (isinstance(out, np.ndarray) and slot.host_shape) or slot.view.shape
+        if (out.shape, dtype) != (shape, slot.view.dtype):
             raise ValueError(
                 f"out is {dtype} of shape {out.shape}, "
-                f"but the result is {slot.view.dtype} of shape {slot.view.shape}"
+                f"but the result is {slot.view.dtype} of shape {shape}"
             )
         if (isinstance(out, RemoteArray) and out.quantized) != slot.view.quantized:
             raise TypeError(
@@ -210,7 +213,7 @@ class Recorder:
         self.slots.append(slot)
         out, view = slot.out, slot.view
         value = Value(cast("Operations[Any]", self._owner()), slot, view, out)
-        if isinstance(out, np.ndarray) and view.is_matrix:
+        if isinstance(out, np.ndarray) and view.is_matrix and out.shape == view.shape:
             stored = np.atleast_2d(out).mT if view.transposed else np.atleast_2d(out)
             slot.written = self.session.shared_memory.refer(stored, slot.output)
         elif isinstance(out, RemoteArray) and out._view.transposed == view.transposed:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from gemmd import _host
+from gemmd import _dtypes, _host
 from gemmd._arrays import RemoteArray, Value
 from gemmd._connection import Buffer
 from gemmd._endpoint import new_request_id
@@ -149,7 +149,7 @@ class Run:
         }
         for slot, result in stored.items():
             if isinstance(slot.out, np.ndarray):
-                np.copyto(slot.out, seen_through(result, slot.view))
+                np.copyto(slot.out, seen_through(result, slot.view).reshape(slot.out.shape))
         for response in responses:
             if isinstance(response, swizzle_pb2.BlockScalesToMxfp8Response):
                 _warn_of_inexact_scales(response.inexact_scales)
@@ -160,10 +160,13 @@ class Run:
             if value._out is not None:
                 results.append(value._out)
             elif slot.keep:
-                view = _kept_view(value._view, matrices[slot])
+                # Scales take their recipe's type, whichever one-byte type they came in.
+                view = value._view._replace(dtype=_dtypes.FROM_WIRE[matrices[slot].type])
                 results.append(RemoteArray(self._client, buffers[slot], view))
             else:
                 result = seen_through(stored[slot], value._view)
+                if slot.host_shape and value._view.is_whole:
+                    result = result.reshape(slot.host_shape)
                 results.append(result if result.ndim else result[()])
         return results
 
@@ -190,12 +193,6 @@ def seen_through(stored: NDArray[Any] | Quantized, view: View) -> Any:
     if view.windowed:
         raise ValueError("part of a quantized array cannot be fetched; dequantize it instead")
     return stored.mT if view.transposed else stored
-
-
-def _kept_view(view: View, matrix: matrix_pb2.Matrix) -> View:
-    """The server's description decides: it has its own type and shape for scales."""
-    described = View.described_by(matrix)
-    return view._replace(dtype=described.dtype) if view.stored == described.stored else described
 
 
 def _responses_of(reply: program_pb2.ExecuteResponse) -> list[Any]:

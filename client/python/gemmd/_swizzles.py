@@ -185,11 +185,14 @@ class _Rearrangement:
             else:
                 recorder.place(scales_for_wire(scales, self.source), tensor.scales)
             stored = scales.shape[-2:] if self.unchecked else self.target.tiled_shape(rows, cols)
-            shape = (*scales.shape[:-2], *stored)
-            view = View.whole(self._result_type(scales), shape)
+            view = View.whole(self._result_type(scales), (*scales.shape[:-2], *stored))
+            slot = Slot(tensor.output, _scales_at(index), view, self.keep, out, typed=False)
+            turned = View.whole(view.dtype, view.swapped().shape)
             if self.target.transposed_on_wire:
-                view = View.whole(view.dtype, view.swapped().shape).swapped()
-            slots.append(Slot(tensor.output, _scales_at(index), view, self.keep, out, typed=False))
+                slot.view = turned.swapped()
+            elif self.target.layout == "swizzled" and self.target.stores_blocks_first:
+                slot.view, slot.host_shape = turned, view.shape  # The server's are lines x blocks.
+            slots.append(slot)
         return slots
 
     def group(

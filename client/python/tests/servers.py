@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import os
 import subprocess
 import time
@@ -34,13 +35,17 @@ class Server(contextlib.AbstractContextManager):
 
 
 class Proxy(grpc.GenericRpcHandler, contextlib.AbstractContextManager):
-    """Forwards unary calls and counts them. It can lose replies, as a broken connection does."""
+    """Forwards unary calls and counts them. It can lose replies, as a broken connection does.
 
-    def __init__(self, target):
+    With several targets it is a load balancer, which gives each connection the next in turn.
+    """
+
+    def __init__(self, *targets):
         self.calls = collections.Counter()
         self.replies_to_lose = collections.Counter()
         unlimited = [("grpc.max_receive_message_length", -1)]
-        self._channel = grpc.insecure_channel(target, unlimited)
+        self._channels = [grpc.insecure_channel(target, unlimited) for target in targets]
+        self._routes = collections.defaultdict(itertools.cycle(self._channels).__next__)
         self._server = grpc.server(ThreadPoolExecutor(8), [self], options=unlimited)
         self.address = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
         self._server.start()
@@ -51,7 +56,7 @@ class Proxy(grpc.GenericRpcHandler, contextlib.AbstractContextManager):
         def forward(request, context):
             self.calls[name] += 1
             try:
-                reply = self._channel.unary_unary(details.method)(request)
+                reply = self._routes[context.peer()].unary_unary(details.method)(request)
             except grpc.RpcError as error:
                 context.set_trailing_metadata(error.trailing_metadata())
                 context.abort(error.code(), error.details())
@@ -64,7 +69,8 @@ class Proxy(grpc.GenericRpcHandler, contextlib.AbstractContextManager):
 
     def __exit__(self, *exception):
         self._server.stop(grace=None).wait()
-        self._channel.close()
+        for channel in self._channels:
+            channel.close()
 
 
 def eventually(condition, seconds=10):

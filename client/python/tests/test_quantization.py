@@ -70,6 +70,14 @@ def test_each_member_of_a_batch_has_its_own_scales(gpu, weights, recipe):
     assert_array_equal(gpu.put(q).numpy(), expected)
 
 
+@pytest.mark.parametrize("recipe", STORED_SHAPES)
+def test_one_matrix_of_scales_can_serve_a_batch(gpu, weights, recipe):
+    q = gpu.quantize(weights, recipe)
+    twice = dataclasses.replace(q, elements=np.stack([q.elements] * 2))
+    for operand in (twice, gpu.put(twice), gpu.fetch(gpu.put(twice))):
+        assert_array_equal(gpu.dequantize(operand), [gpu.dequantize(q)] * 2)
+
+
 @pytest.mark.parametrize("recipe", ["mxfp8", "nvfp4"])
 @pytest.mark.parametrize("orientation", ["rowwise", "columnwise"])
 def test_swizzled_scales_are_an_operands_as_they_stand(gpu, weights, recipe, orientation):

@@ -33,6 +33,9 @@ def test_round_trip_in_transformer_engines_shapes(gpu, recipe, orientation, stor
     for source in (scales, unpadded, scales.ravel(), np.asfortranarray(scales), gpu.put(scales)):
         assert_array_equal(gpu.swizzle_scales(source, **settings), expected, strict=True)
 
+    for out in (np.empty_like(scales), gpu.shared_zeros(stored, np.uint8)):
+        assert_array_equal(gpu.swizzle_scales(scales, **settings, out=out), expected)
+
     zeroed = np.zeros_like(scales)
     zeroed[: used[0], : used[1]] = unpadded
     assert_array_equal(gpu.unswizzle_scales(expected, **settings), zeroed, strict=True)

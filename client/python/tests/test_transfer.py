@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import gemmd
-from servers import Server, eventually
+from servers import Proxy, Server, eventually
 
 
 @pytest.fixture(scope="module")
@@ -23,6 +23,16 @@ def test_large_operands_and_results_travel_in_chunks(proxy, ints):
         assert_array_equal(gpu.matmul(a, b), a @ b)
     assert (proxy.calls["WriteBuffer"], proxy.calls["ReadBuffer"]) == (5, 3)
     assert proxy.calls["DeleteBuffer"] == 3
+
+
+def test_chunks_find_their_buffer_behind_a_load_balancer(server, ints):
+    a = ints(3000, 1000)
+    with (
+        Server() as other,
+        Proxy(server.address, other.address) as balancer,
+        gemmd.connect(balancer.address) as gpu,
+    ):
+        assert_array_equal(gpu.put(a), a)
 
 
 def test_nothing_exceeds_the_servers_message_limit(narrow, ints):
