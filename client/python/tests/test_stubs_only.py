@@ -4,6 +4,7 @@ import uuid
 
 import grpc
 import numpy as np
+
 from gemmd.v1 import buffer_pb2, gemm_pb2, matrix_pb2, service_pb2, service_pb2_grpc
 
 
