@@ -51,15 +51,24 @@ GEMMD_INLINE int64_t ScaleIndex(const ScaledTensor& matrix, int64_t b, int64_t l
                          : scales.Index(b, line, block);
 }
 
-// The scale of element (b, i, j) of a quantized matrix, without the multiplier.
-GEMMD_INLINE float ScaleOf(const ScaledTensor& matrix, int64_t b, int64_t i, int64_t j) {
+// The stored scale of element (b, i, j) of a quantized matrix.
+GEMMD_INLINE uint32_t ScaleBitsOf(const ScaledTensor& matrix, int64_t b, int64_t i, int64_t j) {
   const int64_t index =
       ScaleIndex(matrix, b, (matrix.columnwise ? j : i) >> LineShift(matrix.recipe),
                  (matrix.columnwise ? i : j) >> DepthShift(matrix.recipe));
-  if (!HasByteScales(matrix.recipe)) return static_cast<const float*>(matrix.scales.data)[index];
-  const uint8_t code = LoadRaw<8>(matrix.scales.data, index);
-  return matrix.recipe == Recipe::kNvfp4 ? Decode<float, DataType::kF8E4M3>(code & 0x7F)
-                                         : DecodeE8M0(code);
+  return HasByteScales(matrix.recipe) ? LoadRaw<8>(matrix.scales.data, index)
+                                      : LoadRaw<32>(matrix.scales.data, index);
+}
+
+GEMMD_INLINE float DecodeScale(Recipe recipe, uint32_t bits) {
+  if (!HasByteScales(recipe)) return std::bit_cast<float>(bits);
+  return recipe == Recipe::kNvfp4 ? Decode<float, DataType::kF8E4M3>(bits & 0x7F)
+                                  : DecodeE8M0(bits);
+}
+
+// Without the multiplier.
+GEMMD_INLINE float ScaleOf(const ScaledTensor& matrix, int64_t b, int64_t i, int64_t j) {
+  return DecodeScale(matrix.recipe, ScaleBitsOf(matrix, b, i, j));
 }
 
 GEMMD_INLINE float& FloatAt(const Tensor& tensor, int64_t b, int64_t i = 0, int64_t j = 0) {

@@ -218,6 +218,15 @@ GEMMD_INLINE void WithType(DataType type, F&& f) {
   f.template operator()<kFirst>();
 }
 
+// Calls `f.template operator()<type>()` for every type of `kSet`. Host only.
+template <TypeSet kSet, typename F>
+void ForEachType(F&& f) {
+  if constexpr (kSet != 0) {
+    f.template operator()<static_cast<DataType>(std::countr_zero(kSet))>();
+    ForEachType<kSet&(kSet - 1)>(f);
+  }
+}
+
 // Calls `f.template operator()<Acc>()` for a result of AccumulatorFor. Host only.
 template <typename F>
 decltype(auto) WithAccumulator(DataType type, F&& f) {

@@ -1,6 +1,7 @@
 // How scales are chosen, bit for bit as Transformer Engine chooses them. Host and device.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <limits>
@@ -88,14 +89,39 @@ GEMMD_INLINE void StoreScale(const ScaledTensor& matrix, int64_t b, int64_t line
   }
 }
 
+// For a kernel's thread that holds the elements from (i, j) on: stores their scale if they are the
+// first under it, or a zero if they stand for its padding, and returns their factor. `real` is the
+// shape of the scales without padding.
+GEMMD_INLINE float SettleScale(const ops::Quantize<Tensor>& op, ScaleShape real, int64_t b,
+                               int64_t i, int64_t j, float block_amax) {
+  const ScaledTensor& output = op.output;
+  const int64_t line = i >> LineShift(output.recipe);
+  const int64_t block = j >> DepthShift(output.recipe);
+  BlockScale scale = {0, 0};
+  if (line < real.lines && block < real.blocks) scale = ChooseScale(op, b, line, block, block_amax);
+  const bool first =
+      line << LineShift(output.recipe) == i && block << DepthShift(output.recipe) == j;
+  if (first && line < output.scales.rows && block < output.scales.cols)
+    StoreScale(output, b, line, block, scale.stored);
+  return scale.factor;
+}
+
+// NaN is skipped.
+template <int N>
+GEMMD_INLINE float LargestMagnitude(const float (&values)[N]) {
+  float largest = 0;
+  for (const float value : values) largest = std::fmax(largest, std::fabs(value));
+  return largest;
+}
+
 // What to encode for an I8 element: rounded rather than truncated, and symmetric about 0.
 GEMMD_INLINE float NearestInt8(float x) { return x < -127 ? -127 : std::rint(x); }
 
-// The MXFP8 scale that stands in for an F32 one, and whether the two differ.
-GEMMD_INLINE uint8_t ExponentField(uint32_t bits) { return static_cast<uint8_t>(bits >> 23); }
+// Whether an F32 scale differs from the MXFP8 scale that is its exponent field.
 GEMMD_INLINE bool IsInexactAsE8M0(uint32_t bits) {
-  if (bits == 0x00400000) return false;  // 2^-127
-  return (bits & 0x807FFFFF) != 0 || bits == 0 || bits == 0x7F800000;
+  // Exponents 0 and 255 are held as 2^-127 and 2^127, which only those very values match.
+  const uint32_t nearest = std::min(std::max(bits & 0x7F800000U, 0x00400000U), 0x7F000000U);
+  return bits != nearest;
 }
 
 }  // namespace gemmd

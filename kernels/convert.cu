@@ -3,6 +3,7 @@
 //       Otherwise a block turns a square tile around in shared memory, so that it reads along the
 //       input's contiguous axis and writes along the output's.
 #include "gemmd/kernels/matrix_ops.h"
+#include "kernels/aligned_quantize.cuh"
 #include "kernels/finish.cuh"
 #include "kernels/runs.cuh"
 
@@ -11,23 +12,22 @@ namespace {
 
 using Convert = ops::Convert<Tensor>;
 
-template <typename Acc, int N, TypeSet kFrom, TypeSet kTo>
+template <typename Acc, int N>
 __global__ void __launch_bounds__(RunGrid<N>::kThreads)
     ConvertKernel(const __grid_constant__ Convert op, const RunGrid<N> grid) {
   grid.ForEach([&](const Run& run) {
     Acc values[N];
-    LoadRun<kFrom>(op.input, run, values);
+    LoadRun(op.input, run, values);
 #pragma unroll
     for (int n = 0; n < N; ++n) values[n] = op.conjugate ? Conjugate(values[n]) : values[n];
-    StoreRun<kTo>(op.output, run, values);
+    StoreRun(op.output, run, values);
   });
 }
 
-template <typename Acc, int N, TypeSet kFrom = ~TypeSet{0}, TypeSet kTo = ~TypeSet{0}>
+template <typename Acc, int N>
 cudaError_t LaunchRuns(const Convert& op, cudaStream_t stream) {
   const RunGrid<N> grid(op.output);
-  return LaunchBlocks(ConvertKernel<Acc, N, kFrom, kTo>, grid.blocks(), grid.kThreads, stream, op,
-                      grid);
+  return LaunchBlocks(ConvertKernel<Acc, N>, grid.blocks(), grid.kThreads, stream, op, grid);
 }
 
 template <typename Acc>
@@ -84,11 +84,7 @@ cudaError_t Launch(const Convert& given, cudaStream_t stream) {
     return WithAccumulator(accumulator,
                            [&]<typename Acc>() { return LaunchTranspose<Acc>(op, stream); });
   }
-  // Decoding for the tensor cores. Longer runs keep enough of the narrow input in flight.
-  if (op.input.quantized() && BitsOf(op.output.type) == 16 && IsWideFloat(op.output.type)) {
-    return LaunchRuns<float, 16, kQuantizedTypes, kTypesOfWidth<16> & kResultTypes<float>>(op,
-                                                                                           stream);
-  }
+  if (const auto result = TryAlignedDequantize(op, stream)) return *result;
   return WithAccumulator(
       accumulator, [&]<typename Acc>() { return LaunchRuns<Acc, kRunLength<Acc>>(op, stream); });
 }

@@ -12,14 +12,14 @@ __global__ void __launch_bounds__(RunGrid<N>::kThreads)
   grid.ForEach([&](const Run& run) {
     Acc values[N];
     LoadRun(op.product, run, values);
-    if constexpr (std::is_floating_point_v<Acc>) {
+    if constexpr (!std::is_integral_v<Acc>) {
 #pragma unroll 1
       for (const Tensor& tensor : op.factors) {
         if (!tensor) continue;
         float factors[N];
         LoadRun<TypeSet{1} << static_cast<int>(DataType::kF32)>(tensor, run, factors);
 #pragma unroll
-        for (int n = 0; n < N; ++n) values[n] *= factors[n];
+        for (int n = 0; n < N; ++n) values[n] = values[n] * FromReal<Acc>(factors[n]);
       }
     }
     FinishRun(op.arithmetic, op.results, run, values);

@@ -13,16 +13,40 @@ namespace gemmd::kernels {
 
 inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
 
+struct GpuFacts {
+  int multiprocessors = 1;
+  bool starts_early = false;  // Whether the code that runs on it has AwaitEarlierKernels.
+};
+const GpuFacts& CurrentGpu();
+
+enum class Start {
+  kInOrder,
+  // On Hopper the blocks may be scheduled while the kernel before is still running, which hides a
+  // microsecond of launch time. The kernel calls AwaitEarlierKernels before it touches memory.
+  kEarly,
+};
+
+__device__ __forceinline__ void AwaitEarlierKernels() {
+#if __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
 // Launches `kernel` with a block for each of `blocks` pieces of work, as far as a grid goes. Every
 // kernel loops over the pieces with a stride of its grid.
-template <typename... Parameters, typename... Arguments>
+template <Start kStart = Start::kInOrder, typename... Parameters, typename... Arguments>
 cudaError_t LaunchBlocks(void (*kernel)(Parameters...), int64_t blocks, int threads,
                          cudaStream_t stream, const Arguments&... arguments) {
   if (blocks == 0) return cudaSuccess;
+  cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config = {
       .gridDim = static_cast<unsigned>(std::min(blocks, int64_t{1} << 30)),
       .blockDim = static_cast<unsigned>(threads),
-      .stream = stream};
+      .stream = stream,
+      .attrs = &early,
+      .numAttrs = kStart == Start::kEarly && CurrentGpu().starts_early};
   return cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 

@@ -5,6 +5,7 @@
 // The grid of Quantize also covers the padding of the scale array, which it zeroes.
 #include "common/scale_math.h"
 #include "gemmd/kernels/matrix_ops.h"
+#include "kernels/aligned_quantize.cuh"
 #include "kernels/runs.cuh"
 
 namespace gemmd::kernels {
@@ -43,14 +44,6 @@ struct Tiles {
   }
 };
 
-// fmaxf skips NaN.
-__device__ __forceinline__ float LargestMagnitude(const float (&values)[kRun]) {
-  float largest = 0;
-#pragma unroll
-  for (int n = 0; n < kRun; ++n) largest = fmaxf(largest, fabsf(values[n]));
-  return largest;
-}
-
 // A block walks `block_depth` elements of its lines, all under the same scales, before it reports.
 __global__ void __launch_bounds__(kThreads)
     AmaxKernel(const __grid_constant__ ops::Amax<Tensor> op, const Tiles tiles, int block_depth) {
@@ -88,7 +81,6 @@ __global__ void __launch_bounds__(kThreads)
                    const ScaleShape real) {
   __shared__ float largest[kLines][kRunsAcross + 1];
   const ScaledTensor& output = op.output;
-  const int line_shift = LineShift(output.recipe);
   const int depth_shift = DepthShift(output.recipe);
 
   for (int64_t block = blockIdx.x; block < tiles.blocks(); block += gridDim.x) {
@@ -106,21 +98,13 @@ __global__ void __launch_bounds__(kThreads)
       }
     }
 
-    const int64_t line = run.i >> line_shift;
-    const int64_t column = run.j >> depth_shift;
-    BlockScale scale = {0, 0};
-    if (line < real.lines && column < real.blocks)
-      scale = ChooseScale(op, run.b, line, column, amax);
-    const bool first_under_scale = line << line_shift == run.i && column << depth_shift == run.j;
-    if (first_under_scale && line < output.scales.rows && column < output.scales.cols) {
-      StoreScale(output, run.b, line, column, scale.stored);
-    }
+    const float factor = SettleScale(op, real, run.b, run.i, run.j, amax);
     if (output.multiplier && run.i == 0 && run.j == 0) {
       FloatAt(output.multiplier, run.b) = ChooseMultiplier(op, run.b);
     }
 
 #pragma unroll
-    for (int n = 0; n < kRun; ++n) values[n] *= scale.factor;
+    for (int n = 0; n < kRun; ++n) values[n] *= factor;
     if (output.elements.type == DataType::kI8) {
 #pragma unroll
       for (int n = 0; n < kRun; ++n) values[n] = NearestInt8(values[n]);
@@ -154,8 +138,10 @@ cudaError_t Launch(const ops::Quantize<Tensor>& given, cudaStream_t stream) {
     op.output = Transposed(op.output);
   }
   const Recipe recipe = op.output.recipe;
-  const Tiles tiles(op.input, Reach(op.input.rows, op.output.scales.rows, LineShift(recipe)),
-                    Reach(op.input.cols, op.output.scales.cols, DepthShift(recipe)), kDepth);
+  const int64_t lines = Reach(op.input.rows, op.output.scales.rows, LineShift(recipe));
+  const int64_t depth = Reach(op.input.cols, op.output.scales.cols, DepthShift(recipe));
+  if (const auto result = TryAlignedQuantize(op, lines, depth, stream)) return *result;
+  const Tiles tiles(op.input, lines, depth, kDepth);
   return LaunchBlocks(QuantizeKernel, tiles.blocks(), kThreads, stream, op, tiles,
                       ScaleShapeOf(recipe, op.input.rows, op.input.cols));
 }

@@ -84,7 +84,9 @@ __device__ __forceinline__ bool IsAligned(const void* address, int64_t stride, i
 template <bool kLoad, typename T>
 __device__ __forceinline__ void Transfer(void* memory, T& value) {
   if constexpr (kLoad) {
-    value = __ldg(static_cast<const T*>(memory));
+    // Not through the read-only cache: a kernel that starts early is alive while its input is
+    // written.
+    value = __ldca(static_cast<const T*>(memory));
   } else {
     *static_cast<T*>(memory) = value;
   }
@@ -196,62 +198,90 @@ __device__ __forceinline__ void TransferAlongLines(const Entry& entry, Place pla
   if (kLoad) TransposeBytes(words);
 }
 
-// One F32 scale covers the four blocks of a word, and in 2D all the lines of a tile too. A whole
-// warp calls this for one quad.
+// One F32 scale covers the four blocks of a word, and in 2D all the lines of a tile too. Returns
+// how many of the scales that this thread answers for are inexact.
 template <ScaleMove kMove>
-__device__ __forceinline__ void LoadExponents(const Entry& entry, Place place, Words& words) {
+__device__ __forceinline__ uint32_t LoadExponents(const Entry& entry, Place place, Words& words) {
   constexpr bool k2d = kMove == ScaleMove::kBlock2dToMxfp8;
   auto line = [&](int g) { return k2d ? place.tile_row : place.line(g); };
   uint8_t* first =
       entry.compact + line(0) * entry.line_stride + place.tile_col * entry.block_stride;
-#pragma unroll
-  for (int w = 0; w < 16; ++w) {
-    const int t = w / 4, g = w % 4;
-    if (line(g) >= entry.lines || place.tile_col + t >= entry.line_blocks) continue;
-    Transfer<true>(first + (k2d ? 0 : 32 * g) * entry.line_stride + t * entry.block_stride,
-                   words[t][g]);
-  }
   uint32_t inexact = 0;
+  if (!k2d && entry.line_stride == sizeof(float) &&
+      line(3) < min(entry.lines, entry.counted_lines) && place.tile_col + 3 < entry.line_blocks) {
 #pragma unroll
-  for (int w = 0; w < 16; ++w) {
-    const int t = w / 4, g = w % 4;
-    const bool counts = line(g) < entry.counted_lines && place.tile_col + t < entry.line_blocks &&
-                        (!k2d || (g == 0 && place.r == 0));
-    inexact += counts && IsInexactAsE8M0(words[t][g]);
-    words[t][g] = ExponentField(words[t][g]) * 0x01010101U;
+    for (int w = 0; w < 16; ++w) {
+      Transfer<true>(first + w % 4 * 32 * sizeof(float) + w / 4 * entry.block_stride,
+                     words[w / 4][w % 4]);
+    }
+#pragma unroll
+    for (int w = 0; w < 16; ++w) inexact += IsInexactAsE8M0(words[w / 4][w % 4]);
+  } else {
+#pragma unroll
+    for (int w = 0; w < 16; ++w) {
+      const int t = w / 4, g = w % 4;
+      if (line(g) >= entry.lines || place.tile_col + t >= entry.line_blocks) continue;
+      Transfer<true>(first + (k2d ? 0 : 32 * g) * entry.line_stride + t * entry.block_stride,
+                     words[t][g]);
+    }
+#pragma unroll
+    for (int w = 0; w < 16; ++w) {
+      const int t = w / 4, g = w % 4;
+      const bool counts = line(g) < entry.counted_lines && place.tile_col + t < entry.line_blocks &&
+                          (!k2d || (g == 0 && place.r == 0));
+      inexact += counts && IsInexactAsE8M0(words[t][g]);
+    }
   }
-  inexact = __reduce_add_sync(kAllLanes, inexact);
-  if (inexact != 0 && place.r == 0 && entry.inexact) atomicAdd(entry.inexact, inexact);
+#pragma unroll
+  for (int w = 0; w < 16; ++w)
+    words[w / 4][w % 4] = __byte_perm(words[w / 4][w % 4] << 1, 0, 0x3333);
+  return inexact;
 }
 
-// Moves one of the `entry.blocks()` chunks. The whole thread block calls this.
+// Adds the threads' counts to `total` with one atomic: thousands on one address would take longer
+// than the move. The whole thread block calls this.
+__device__ __forceinline__ void AddUp(uint32_t count, unsigned long long* total) {
+  __shared__ uint32_t warp_counts[kThreads / 32];
+  if (!__syncthreads_or(count != 0)) return;
+  count = __reduce_add_sync(kAllLanes, count);
+  if (threadIdx.x % 32 == 0) warp_counts[threadIdx.x / 32] = count;
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  count = 0;
+  for (const uint32_t warp_count : warp_counts) count += warp_count;
+  atomicAdd(total, count);
+}
+
+// Moves one chunk of one member of the batch. The whole thread block calls this.
 template <ScaleMove kMove>
-__device__ __forceinline__ void MoveChunk(Entry entry, int64_t block) {
+__device__ __forceinline__ void MoveChunk(Entry entry, int64_t member, uint32_t chunk) {
   constexpr bool kFromFloats = kMove >= ScaleMove::kBlock1dToMxfp8;
   constexpr bool kToTiles = kMove != ScaleMove::kUnswizzle;
-  const uint32_t first_quad = SplitOff(block, entry.chunks()) * kQuadsInChunk;
-  entry.compact += block * entry.compact_batch_stride;
-  entry.tiled += block * entry.tiled_batch_stride;
+  entry.compact += member * entry.compact_batch_stride;
+  entry.tiled += member * entry.tiled_batch_stride;
 
   // Neighbouring quads, and the threads that move them, follow the compact side's contiguous axis.
   const bool along_lines = kFromFloats || (entry.line_stride == 1 && entry.block_stride != 1);
-  const uint32_t quad = first_quad + (along_lines ? threadIdx.x / 32 : threadIdx.x % kQuadsInChunk);
-  if (quad >= entry.quads()) return;
-  const uint32_t inner = along_lines ? entry.tiles_down : entry.quads_across();
-  const Place place = along_lines
-                          ? Place{quad % inner, quad / inner * 4, threadIdx.x % 32}
-                          : Place{quad / inner, quad % inner * 4, threadIdx.x / kQuadsInChunk};
-
-  Words words = {};
-  if constexpr (!kToTiles) TransferTiles<true>(entry, place, words);
-  if constexpr (kFromFloats) {
-    LoadExponents<kMove>(entry, place, words);
-  } else if (along_lines) {
-    TransferAlongLines<kToTiles>(entry, place, words);
-  } else {
-    TransferAlongBlocks<kToTiles>(entry, place, words);
+  const uint32_t quad =
+      chunk * kQuadsInChunk + (along_lines ? threadIdx.x / 32 : threadIdx.x % kQuadsInChunk);
+  uint32_t inexact = 0;
+  if (quad < entry.quads()) {
+    const uint32_t inner = along_lines ? entry.tiles_down : entry.quads_across();
+    const Place place = along_lines
+                            ? Place{quad % inner, quad / inner * 4, threadIdx.x % 32}
+                            : Place{quad / inner, quad % inner * 4, threadIdx.x / kQuadsInChunk};
+    Words words = {};
+    if constexpr (!kToTiles) TransferTiles<true>(entry, place, words);
+    if constexpr (kFromFloats) {
+      inexact = LoadExponents<kMove>(entry, place, words);
+    } else if (along_lines) {
+      TransferAlongLines<kToTiles>(entry, place, words);
+    } else {
+      TransferAlongBlocks<kToTiles>(entry, place, words);
+    }
+    if constexpr (kToTiles) TransferTiles<false>(entry, place, words);
   }
-  if constexpr (kToTiles) TransferTiles<false>(entry, place, words);
+  if (kFromFloats && entry.inexact) AddUp(inexact, entry.inexact);
 }
 
 // Calls `f.template operator()<move>()`.

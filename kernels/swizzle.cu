@@ -11,19 +11,27 @@ using scale_tiles::Entry;
 using scale_tiles::kThreads;
 
 template <ScaleMove kMove>
+__device__ __forceinline__ void MoveBlock(const Entry& entry, int64_t block) {
+  const uint32_t chunk = SplitOff(block, entry.chunks());
+  scale_tiles::MoveChunk<kMove>(entry, block, chunk);
+}
+
+template <ScaleMove kMove>
 __global__ void __launch_bounds__(kThreads) ArrayKernel(const Entry entry, int64_t blocks) {
+  AwaitEarlierKernels();
   for (int64_t block = blockIdx.x; block < blocks; block += gridDim.x) {
-    scale_tiles::MoveChunk<kMove>(entry, block);
+    MoveBlock<kMove>(entry, block);
   }
 }
 
 template <ScaleMove kMove>
 __global__ void __launch_bounds__(kThreads)
     ListKernel(const DeviceList<Entry> list, int64_t blocks) {
+  AwaitEarlierKernels();
   for (int64_t block = blockIdx.x; block < blocks; block += gridDim.x) {
     int64_t within = block;
     const Entry entry = list.Find(within);
-    scale_tiles::MoveChunk<kMove>(entry, within);
+    MoveBlock<kMove>(entry, within);
   }
 }
 
@@ -32,8 +40,8 @@ __global__ void __launch_bounds__(kThreads)
 cudaError_t MoveScales(ScaleMove move, const ops::ScaleArray<Tensor>& array, cudaStream_t stream) {
   const Entry entry = scale_tiles::Prepare(move, array);
   return scale_tiles::WithMove(move, [&]<ScaleMove kMove>() {
-    return LaunchBlocks(ArrayKernel<kMove>, entry.blocks(), kThreads, stream, entry,
-                        entry.blocks());
+    return LaunchBlocks<Start::kEarly>(ArrayKernel<kMove>, entry.blocks(), kThreads, stream, entry,
+                                       entry.blocks());
   });
 }
 
@@ -44,8 +52,8 @@ WorkList PackScaleArrays(ScaleMove move, std::span<const ops::ScaleArray<Tensor>
 cudaError_t MoveScales(ScaleMove move, const WorkList& list, const void* device_table,
                        cudaStream_t stream) {
   return scale_tiles::WithMove(move, [&]<ScaleMove kMove>() {
-    return LaunchBlocks(ListKernel<kMove>, list.blocks, kThreads, stream,
-                        DeviceList<Entry>(list, device_table), list.blocks);
+    return LaunchBlocks<Start::kEarly>(ListKernel<kMove>, list.blocks, kThreads, stream,
+                                       DeviceList<Entry>(list, device_table), list.blocks);
   });
 }
 

@@ -1,9 +1,9 @@
 // Scale moves for a group whose dimensions are in device memory.
 // Work: the host knows only the capacities, so it launches about as many blocks as the GPU holds.
-//       Each block sums the members' sizes for itself, 256 members at a time, which saves a launch
-//       and a workspace. All blocks therefore agree on whether the group fits before any of them
-//       stores; then block i moves chunks i, i + blocks, and so on.
-#include <cub/block/block_scan.cuh>
+//       Each block sums the members' sizes for itself, a page of 256 members at a time, which saves
+//       a launch and a workspace. All blocks therefore agree on whether the group fits before any
+//       of them stores; then block i moves chunks i, i + blocks, and so on.
+#include <cub/warp/warp_scan.cuh>
 
 #include "gemmd/kernels/swizzle.h"
 #include "kernels/grid.cuh"
@@ -17,7 +17,8 @@ using ops::ScaleMove;
 using scale_tiles::Entry;
 using scale_tiles::kThreads;
 
-constexpr int kBlocksPerSm = 6;
+constexpr int kBlocksPerSm = 4;
+constexpr int kWarps = kThreads / 32;
 
 // What members take up. Each field saturates, so no sum wraps around to look small. A tiled array
 // is a multiple of 512 bytes and a compact one of 16.
@@ -36,6 +37,10 @@ struct Extent {
     return {Add(rows, o.rows), Add(cols, o.cols), Add(tiles, o.tiles),
             Add(compact_vectors, o.compact_vectors), Add(chunks, o.chunks)};
   }
+  __device__ bool FitsIn(const Extent& room) const {
+    return rows <= room.rows && cols <= room.cols && tiles <= room.tiles &&
+           compact_vectors <= room.compact_vectors;
+  }
 };
 
 __device__ __forceinline__ uint64_t Dimension(const Tensor& varying, int64_t fixed,
@@ -43,17 +48,21 @@ __device__ __forceinline__ uint64_t Dimension(const Tensor& varying, int64_t fix
   return varying ? static_cast<const int64_t*>(varying.data)[member * varying.col_stride] : fixed;
 }
 
-// Describes a member as if it were the group's first. `entry` is left alone if there is none.
+// Describes a member as if it were the group's first.
 template <ScaleMove kMove>
 __device__ __forceinline__ Extent Measure(const Group& group, int64_t member, Entry& entry) {
-  if (member >= group.count) return {};
   // A negative dimension is a huge one here.
   const uint64_t rows = Dimension(group.member_rows, group.rows, member);
   const uint64_t cols = Dimension(group.member_cols, group.cols, member);
-  if (rows > ops::kMaxGroupExtent || cols > ops::kMaxGroupExtent)
-    return {.tiles = Extent::kTooLarge};
+  if ((rows | cols) > ops::kMaxGroupExtent) return {.tiles = Extent::kTooLarge};
 
-  const auto layouts = ops::GroupMember(kMove, group.recipe, group.columnwise, rows, cols);
+  // A recipe that is known when compiling, or nearly, folds most of the arithmetic away.
+  const Recipe recipe = kMove == ScaleMove::kBlock1dToMxfp8   ? Recipe::kBlock1d
+                        : kMove == ScaleMove::kBlock2dToMxfp8 ? Recipe::kBlock2d
+                                                              : group.recipe;
+  __builtin_assume(kMove >= ScaleMove::kBlock1dToMxfp8 || HasByteScales(recipe));
+  const auto layouts = ops::GroupMember(kMove, recipe, group.columnwise,
+                                        static_cast<uint32_t>(rows), static_cast<uint32_t>(cols));
   entry = scale_tiles::Prepare(kMove, {{layouts.input, group.input.data},
                                        {layouts.output, group.output.data},
                                        group.inexact,
@@ -64,46 +73,68 @@ __device__ __forceinline__ Extent Measure(const Group& group, int64_t member, En
           Extent::Clamp(entry.compact_batch_stride / 16), entry.chunks()};
 }
 
+// Up to kThreads members, in shared memory.
+struct Page {
+  Entry entries[kThreads];
+  uint32_t chunk_ends[kThreads];
+  Extent warp_sums[kWarps];
+  Extent total;  // Of these members and all before them.
+  cub::WarpScan<Extent>::TempStorage storage[kWarps];
+
+  // The whole block calls this, but warps without a member only keep the barriers.
+  template <ScaleMove kMove>
+  __device__ void Read(const Group& group, int64_t first, int count) {
+    const int warp = threadIdx.x / 32;
+    const bool mine = threadIdx.x < count;
+    Extent own = {};
+    Extent end = {};
+    if (warp * 32 < count) {
+      if (mine) own = Measure<kMove>(group, first + threadIdx.x, entries[threadIdx.x]);
+      cub::WarpScan<Extent>(storage[warp]).InclusiveScan(own, end, cuda::std::plus<>());
+      if (threadIdx.x % 32 == 31) warp_sums[warp] = end;
+      if (first > 0) end = end + total;
+    }
+    __syncthreads();
+    if (mine) {
+      for (int earlier = 0; earlier < warp; ++earlier) end = end + warp_sums[earlier];
+      entries[threadIdx.x].compact += int64_t{end.compact_vectors - own.compact_vectors} * 16;
+      entries[threadIdx.x].tiled += int64_t{end.tiles - own.tiles} * kTileBytes;
+      chunk_ends[threadIdx.x] = end.chunks;
+      if (threadIdx.x == count - 1) total = end;
+    }
+    __syncthreads();
+  }
+
+  // Each warp finds the member for itself, so that none waits for another between chunks.
+  __device__ int MemberOf(uint32_t chunk, int count) const {
+    int member = 0;
+    for (int i = threadIdx.x % 32; i < count; i += 32) member += chunk_ends[i] <= chunk;
+    return __reduce_add_sync(kAllLanes, member);
+  }
+};
+
 template <ScaleMove kMove>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     GroupKernel(const __grid_constant__ Group group, const Extent capacity) {
-  using Scan = cub::BlockScan<Extent, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-  __shared__ typename Scan::TempStorage storage;
-  __shared__ Entry entries[kThreads];
-  __shared__ uint32_t first_chunks[kThreads];
-
-  // Describes members `first` onwards in shared memory, and returns what they take up with
-  // `before`.
-  auto describe = [&](int64_t first, const Extent& before) {
-    Entry& entry = entries[threadIdx.x];
-    Extent start, all;
-    Scan(storage).ExclusiveScan(Measure<kMove>(group, first + threadIdx.x, entry), start, before,
-                                cuda::std::plus<>(), all);
-    entry.compact += int64_t{start.compact_vectors} * 16;
-    entry.tiled += int64_t{start.tiles} * kTileBytes;
-    first_chunks[threadIdx.x] = start.chunks;
-    __syncthreads();
-    return before + all;
-  };
-
-  // The first pass only checks. A group of one batch of members, the usual case, needs no second.
-  const bool one_batch = group.count <= kThreads;
+  __shared__ Page page;
+  AwaitEarlierKernels();
+  // The first pass only checks. A group of one page, the usual case, needs no second.
+  const bool one_page = group.count <= kThreads;
   uint32_t chunk = blockIdx.x;
 #pragma unroll 1
-  for (int pass = 0; pass < (one_batch ? 1 : 2); ++pass) {
-    Extent total = {};
+  for (int moving = one_page; moving < 2; ++moving) {
     for (int64_t first = 0; first < group.count; first += kThreads) {
-      total = describe(first, total);
-      const bool fits = total.rows <= capacity.rows && total.cols <= capacity.cols &&
-                        total.tiles <= capacity.tiles &&
-                        total.compact_vectors <= capacity.compact_vectors;
+      const int count = min(group.count - first, int64_t{kThreads});
+      page.Read<kMove>(group, first, count);
+      const bool fits = page.total.FitsIn(capacity);
       if (blockIdx.x == 0 && threadIdx.x == 0) *static_cast<int32_t*>(group.fault.data) = !fits;
       if (!fits) return;
-      for (; (one_batch || pass == 1) && chunk < total.chunks; chunk += gridDim.x) {
-        const int member = __syncthreads_count(first_chunks[threadIdx.x] <= chunk) - 1;
-        scale_tiles::MoveChunk<kMove>(entries[member], chunk - first_chunks[member]);
+      for (; moving && chunk < page.total.chunks; chunk += gridDim.x) {
+        const int member = page.MemberOf(chunk, count);
+        const Entry& entry = page.entries[member];
+        scale_tiles::MoveChunk<kMove>(entry, 0, chunk - (page.chunk_ends[member] - entry.chunks()));
       }
-      if (!one_batch) __syncthreads();
+      if (!one_page) __syncthreads();
     }
   }
 }
@@ -111,21 +142,16 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 }  // namespace
 
 cudaError_t Launch(const Group& group, cudaStream_t stream) {
-  int device = 0;
-  int sms = 0;
-  if (const cudaError_t error = cudaGetDevice(&device)) return error;
-  if (const cudaError_t error =
-          cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, device)) {
-    return error;
-  }
   const bool from_tiles = group.move == ScaleMove::kUnswizzle;
   const int64_t tiles = (from_tiles ? group.input : group.output).SpanBytes() / kTileBytes;
   const int64_t vectors = (from_tiles ? group.output : group.input).SpanBytes() / 16;
   auto clamp = [](int64_t n) -> uint32_t { return std::min<int64_t>(n, Extent::kTooLarge - 1); };
   const Extent capacity = {clamp(group.rows), clamp(group.cols), clamp(tiles), clamp(vectors), 0};
-  const int64_t blocks = std::min<int64_t>(tiles / 32 + group.count, sms * kBlocksPerSm);
+  const int64_t blocks =
+      std::min<int64_t>(tiles / 32 + group.count, CurrentGpu().multiprocessors * kBlocksPerSm);
   return scale_tiles::WithMove(group.move, [&]<ScaleMove kMove>() {
-    return LaunchBlocks(GroupKernel<kMove>, blocks, kThreads, stream, group, capacity);
+    return LaunchBlocks<Start::kEarly>(GroupKernel<kMove>, blocks, kThreads, stream, group,
+                                       capacity);
   });
 }
 

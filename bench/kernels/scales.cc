@@ -1,4 +1,6 @@
 // The scales/* cases: each scale kernel against a copy of as many bytes.
+#include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <random>

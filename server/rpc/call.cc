@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include <absl/strings/str_join.h>
+#include <grpc/event_engine/event_engine.h>
 #include <nvtx3/nvtx3.hpp>
 
 namespace gemmd::server {
@@ -167,7 +168,13 @@ void Call::Deliver(const Outcome& outcome, Program& program) {
   for (const auto& [type, flops] : flops_) services_.metrics.RecordFlops(type, flops);
 }
 
+void Call::Send(absl::AnyInvocable<void()> send) const {
+  if (!batched_) return send();
+  grpc_event_engine::experimental::GetDefaultEventEngine()->Run(std::move(send));
+}
+
 void Call::Done(const Outcome& outcome, Program& program) {
+  batched_ = outcome.batch_size > 1;
   if (outcome.status.ok()) Deliver(outcome, program);
   End(outcome.status, &program);
 }

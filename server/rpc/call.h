@@ -45,6 +45,10 @@ class Call : public JobListener {
   virtual void Respond(const absl::Status& status, Budget::Reservation held,
                        const Program* program) = 0;
 
+  // Runs `send`, which hands a response to gRPC. That writes to the socket and takes longer than a
+  // small product, so a lane that has many to answer leaves it to gRPC's threads.
+  void Send(absl::AnyInvocable<void()> send) const;
+
   Services& services() const { return services_; }
   const Tenant& tenant() const { return tenant_; }
 
@@ -66,6 +70,7 @@ class Call : public JobListener {
   v1::CallStats* stats_ = nullptr;
   std::optional<RequestLog::Key> request_key_;
   Budget::Reservation held_;
+  bool batched_ = false;
   Cost cost_;
   std::vector<std::pair<DataType, double>> flops_;
   std::vector<Decoded::Delivery> deliveries_;

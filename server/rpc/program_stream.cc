@@ -106,6 +106,8 @@ class ProgramStreams::Stream final : public ProgramReactor {
       result_->set_tag(program.tag());
     }
 
+    using Call::Send;
+
     absl::Status MayRun(const Program& program) override {
       if (!stream_.any_failure_) return absl::OkStatus();
       const absl::MutexLock lock(stream_.mutex_);
@@ -118,7 +120,7 @@ class ProgramStreams::Stream final : public ProgramReactor {
     void Flush() override {
       stream_.mutex_.lock();
       --stream_.unanswered_;
-      stream_.AdvanceAndUnlock();
+      stream_.AdvanceAndUnlock(this);
     }
 
    private:
@@ -226,7 +228,7 @@ class ProgramStreams::Stream final : public ProgramReactor {
   }
 
   // Starts whatever can start. The stream may be gone by the time that this returns.
-  void AdvanceAndUnlock() {
+  void AdvanceAndUnlock(const ProgramCall* flushing = nullptr) {
     if (broken_) messages_.resize(writing_);
     const bool idle = !admitting_ && !HasBacklog();
     const bool closing = reads_ended_ || draining_ || broken_;
@@ -238,7 +240,8 @@ class ProgramStreams::Stream final : public ProgramReactor {
       writing_ = true;
       const v1::ExecuteStreamResponse& response = messages_.front().response;
       mutex_.unlock();
-      return StartWrite(&response);
+      auto write = [this, &response] { StartWrite(&response); };
+      return flushing != nullptr ? flushing->Send(write) : write();
     }
     const bool finish =
         idle && closing && !writing_ && unanswered_ == 0 && !std::exchange(finished_, true);

@@ -42,7 +42,9 @@ class UnaryCall final : public Call {
             UnaryReactor& reactor)
       : Call(services, metrics, kDefaultTenant, response), reactor_(reactor) {}
 
-  void Flush() override { reactor_.Finish(ToGrpc(status_)); }
+  void Flush() override {
+    Send([&reactor = reactor_, status = status_] { reactor.Finish(ToGrpc(status)); });
+  }
 
  private:
   void Respond(const absl::Status& status, Budget::Reservation held, const Program*) override {

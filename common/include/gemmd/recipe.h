@@ -60,7 +60,7 @@ struct ScaleShape {
 // The scales that `lines` lines of `depth` elements have.
 constexpr ScaleShape ScaleShapeOf(Recipe recipe, int64_t lines, int64_t depth) {
   auto count = [](int64_t extent, int shift) {
-    return shift == kWholeAxis ? 1 : CeilDiv(extent, int64_t{1} << shift);
+    return shift == kWholeAxis ? 1 : (extent + (1 << shift) - 1) >> shift;
   };
   return {count(lines, LineShift(recipe)), count(depth, DepthShift(recipe))};
 }

@@ -121,7 +121,7 @@ void Move(ScaleMove move, const ops::ScaleArray<Tensor>& array) {
     if (i >= input.rows || j >= input.cols) return;
     scale = move == ScaleMove::kSwizzle
                 ? ByteAt(input, b, i, j)
-                : ExponentField(LoadRaw<32>(input.data, input.Index(b, i, j)));
+                : static_cast<uint8_t>(LoadRaw<32>(input.data, input.Index(b, i, j)) >> 23);
   });
   if (!array.inexact) return;
   ForEachIndex(input, [&](int64_t b, int64_t i, int64_t j) {

@@ -103,7 +103,9 @@ class Attempt {
     arithmetic.alpha = arithmetic_.alpha;
     arithmetic.beta = arithmetic_.beta;
     arithmetic.activation = arithmetic_.activation;
-    if (std::ranges::none_of(factors_, &View::operator bool)) return true;
+    if (std::ranges::none_of(factors_, &View::operator bool) && !AddsInItsStore(arithmetic_,
+                                                                                product_))
+      return true;
     if (method_.accumulator != DataType::kF32) return false;
 
     ops::Epilogue<View> fold = {.arithmetic = {.alpha = arithmetic_.alpha},

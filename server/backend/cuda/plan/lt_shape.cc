@@ -99,6 +99,11 @@ bool IsVectorAligned(const View& view) {
   return ld && AlignmentOf(view, *ld) >= 16;
 }
 
+bool AddsInItsStore(const ops::Arithmetic<View>& arithmetic, const Product& product) {
+  const auto& [c, bias, d, pre_activation] = product.results;
+  return BitsOf(d.type) == 16 && arithmetic.beta.Is(1) && SameElements(c, d);
+}
+
 std::optional<LtShape> ShapeForLt(const ops::Arithmetic<View>& arithmetic, const Product& product) {
   const View& a = product.a.elements;
   const View& b = product.b.elements;
@@ -120,13 +125,18 @@ std::optional<LtShape> ShapeForLt(const ops::Arithmetic<View>& arithmetic, const
       !TakeAsIs(product.results.d, shape.d) || !TakeEpilogue(arithmetic, product, shape)) {
     return std::nullopt;
   }
-  if (BitsOf(a.type) == 8) {
-    // The library cannot be trusted to refuse misaligned operands.
-    const int64_t alignment = std::min({shape.a.alignment, shape.b.alignment, shape.d.alignment,
-                                        shape.c ? shape.c.alignment : 256});
-    if (alignment < 16 || (a.type == DataType::kI8 && shape.k >= kSafeInt8Depth))
-      return std::nullopt;
-  }
+  // The library cannot be trusted to refuse misaligned narrow operands.
+  const int64_t alignment = std::min(
+      {shape.a.alignment, shape.b.alignment, shape.d.alignment, shape.c ? shape.c.alignment : 256});
+  if (BitsOf(a.type) == 8 && alignment < 16) return std::nullopt;
+  if (a.type == DataType::kI8 && shape.k >= kSafeInt8Depth) return std::nullopt;
+  // Its kernels for misaligned operands and for vectors store the product and finish it in a second
+  // pass, which rounds a 16-bit result twice.
+  const bool finishes = shape.bias || shape.activation != Activation::kNone;
+  if (finishes && BitsOf(shape.d.data_type()) == 16 &&
+      (alignment < 16 || shape.m == 1 || shape.n == 1))
+    return std::nullopt;
+  if (AddsInItsStore(arithmetic, product)) return std::nullopt;
   return shape;
 }
 

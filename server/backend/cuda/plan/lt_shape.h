@@ -66,6 +66,10 @@ std::optional<int64_t> ColumnMajorLd(const Layout& layout);
 // Whether its members start, and its columns or rows are spaced, at multiples of 16 bytes.
 bool IsVectorAligned(const View& view);
 
+// Whether Hopper's kernels would round the product to 16 bits and then have the store add it to C.
+// They do not if beta is on the device.
+bool AddsInItsStore(const ops::Arithmetic<View>& arithmetic, const Product& product);
+
 // The product as one call, with D column-major; nothing if that would change its meaning or meet a
 // known defect of the library. Scales must be in the very layouts that cuBLASLt reads, and
 // coefficients either both numbers or both F32 matrices.
