@@ -12,15 +12,16 @@ add_library(gemmd_test_support STATIC
   reference/dense.cc reference/numbers.cc reference/product.cc reference/scales.cc
   support/client.cc support/gemm_case.cc support/server_test.cc support/storage.cc)
 # Quantizing is specified rounding by rounding, so the reference must not fuse any.
-target_compile_options(gemmd_test_support PRIVATE -O1 -ffp-contract=off)
+target_compile_options(gemmd_test_support PRIVATE -ffp-contract=off)
 target_link_libraries(gemmd_test_support
   PUBLIC gemmd_proto gemmd_test_server absl::strings GTest::gtest PRIVATE absl::str_format)
 
 gemmd_test(conformance_test
   SOURCES conformance/bad_requests_test.cc conformance/batched_gemm_test.cc
-    conformance/edge_cases_test.cc conformance/gemm_test.cc conformance/ops_test.cc
-    conformance/program_test.cc conformance/quantize_test.cc conformance/quantized_gemm_test.cc
-    conformance/reference_test.cc conformance/scale_functions_test.cc
+    conformance/edge_cases_test.cc conformance/gemm_test.cc conformance/mutated_requests_test.cc
+    conformance/ops_test.cc conformance/program_test.cc conformance/quantize_test.cc
+    conformance/quantized_gemm_test.cc conformance/reference_test.cc
+    conformance/scale_functions_test.cc
   LIBRARIES gemmd_test_support nlohmann_json::nlohmann_json)
 
 gemmd_test(serving_test

@@ -30,13 +30,14 @@ Cost CostOf(const Program& program, const Speeds& speeds) {
   }
   cost.own_seconds = static_cast<double>(cost.upload_bytes + cost.reply_bytes) / speeds.link_bytes;
   for (const Step& step : program.steps) {
-    if (const auto* gemm = std::get_if<Gemm>(&step.op)) {
-      cost.own_seconds += FlopsOf(*gemm) / RateOf(*gemm, speeds);
-    }
+    const auto* gemm = std::get_if<Gemm>(&step.op);
+    if (gemm != nullptr) cost.own_seconds += FlopsOf(*gemm) / RateOf(*gemm, speeds);
     ForEachView(step.op, [&](const View& view, Access access) {
       const Memory* memory = program.slots[view.slot].memory.get();
       const bool far = memory && memory->on_host();
-      const double bytes = std::min(BytesOf(view.type, view.elements()), view.SpanBytes());
+      // What is broadcast costs a product nothing beyond its FLOPs. Other ops visit every repeat.
+      const int64_t visited = BytesOf(view.type, view.elements());
+      const double bytes = gemm != nullptr ? std::min(visited, view.SpanBytes()) : visited;
       const bool shareable = memory && !ops::Writes(access);
       (shareable ? cost.seconds : cost.own_seconds) +=
           bytes / (far ? speeds.link_bytes : speeds.memory_bytes);

@@ -114,6 +114,11 @@ absl::Status DecodeQuantization(Decoder& decoder, const View& input, const Quant
                           decoder.Write(*wanted.amax, field, Layout(amax), *wanted.amax_reply));
     if (input.batch > 0) ops.emplace_back(ops::Convert<View>{{amax}, copy});
   }
+  // A matrix without elements may still have countless rows or columns, which nothing should walk.
+  if (input.empty() && (recipe == Recipe::kPerTensor || op.output.scales.empty())) {
+    op.input = Slice(input, {}, {});
+    op.output = Slice(op.output, {}, {});
+  }
   if (!op.output.scales.empty() || (op.output.multiplier && input.batch > 0)) ops.emplace_back(op);
   return absl::OkStatus();
 }

@@ -125,6 +125,14 @@ TEST_P(ProgramTest, EveryOpTakesAMatrixWithoutRows) {
   }
 }
 
+TEST_P(ProgramTest, CountlessRowsWithoutColumnsTakeNoTime) {
+  for (const char* recipe : {"RECIPE_PER_TENSOR", "RECIPE_NVFP4"}) {
+    Execute(absl::Substitute(R"(ops {quantize {input {type: DATA_TYPE_F32 rows: 100000000000000}
+                                               quantization {recipe: $0}}})",
+                             recipe));
+  }
+}
+
 TEST_P(ProgramTest, AProductThatFeedsMoreThanTopKExistsInFull) {
   const v1::ExecuteResponse response = Execute(R"(
       ops {gemm {a {rows: 1 cols: 1 values: 2} b {rows: 1 cols: 3 values: [1, 3, 2]} output {name: 's'}}}

@@ -25,19 +25,25 @@ struct Rows {
   }
 
   Shape shape;
-  std::vector<Real> real;
-  std::vector<Real> imag;
+  // Only an I64 or a decoded value loses bits here, and fewer than in any arithmetic that takes it.
+  std::vector<double> real;
+  std::vector<double> imag;
   std::vector<uint64_t> bits;
   std::vector<Real> norms;
 };
 
-// An empty array stands for zeros.
-template <typename T>
-T Dot(const std::vector<T>& x, int64_t x_row, const std::vector<T>& y, int64_t y_row, int64_t k) {
-  T sum = 0;
-  if (x.empty() || y.empty()) return sum;
-  for (int64_t p = 0; p < k; ++p) sum += x[x_row * k + p] * y[y_row * k + p];
-  return sum;
+// An empty array stands for zeros. Two running sums keep the processor twice as busy as one.
+template <typename Sum, typename T>
+Sum Dot(const std::vector<T>& x, int64_t x_row, const std::vector<T>& y, int64_t y_row, int64_t k) {
+  if (x.empty() || y.empty()) return 0;
+  const auto term = [&](int64_t p) { return Sum{x[x_row * k + p]} * y[y_row * k + p]; };
+  Sum even = k % 2 == 0 ? 0 : term(k - 1);
+  Sum odd = 0;
+  for (int64_t p = 1; p < k; p += 2) {
+    even += term(p - 1);
+    odd += term(p);
+  }
+  return even + odd;
 }
 
 Number TermAt(const std::optional<Dense>& term, At at) { return term ? (*term)[at] : Number(0); }
@@ -73,7 +79,7 @@ Expected Multiply(const ProductTerms& terms) {
   if (IsInteger(terms.result) && !terms.scaled) {
     const bool wide = terms.a.type == kI64 || terms.b.type == kI64 || terms.result == kI64;
     expected.values = Exact(terms.result, shape, [&](At at) {
-      const uint64_t sum = Dot(a.bits, a.Row(at.b, at.i), b.bits, b.Row(at.b, at.j), k);
+      const uint64_t sum = Dot<uint64_t>(a.bits, a.Row(at.b, at.i), b.bits, b.Row(at.b, at.j), k);
       return Wrap(wide ? kI64 : kI32, BitsOf(terms.alpha) * sum +
                                           BitsOf(terms.beta) * BitsOf(TermAt(c, at)) +
                                           BitsOf(TermAt(terms.bias, at)));
@@ -87,8 +93,11 @@ Expected Multiply(const ProductTerms& terms) {
   expected.values = Exact(terms.result, shape, [&](At at) {
     const int64_t i = a.Row(at.b, at.i);
     const int64_t j = b.Row(at.b, at.j);
-    const Number sum(Dot(a.real, i, b.real, j, k) - Dot(a.imag, i, b.imag, j, k),
-                     Dot(a.real, i, b.imag, j, k) + Dot(a.imag, i, b.real, j, k));
+    const auto dot = [&](const std::vector<double>& x, const std::vector<double>& y) -> Real {
+      return epsilon == DBL_EPSILON ? Dot<Real>(x, i, y, j, k) : Dot<double>(x, i, y, j, k);
+    };
+    const Number sum(dot(a.real, b.real) - dot(a.imag, b.imag),
+                     dot(a.real, b.imag) + dot(a.imag, b.real));
     const Number addend = terms.beta * TermAt(c, at);
     const Number bias = TermAt(terms.bias, at);
     // The product of the norms bounds the sum of the magnitudes.

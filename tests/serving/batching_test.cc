@@ -75,7 +75,7 @@ TEST_P(BatchingTest, ProductsOfOneShapeShareALaunch) {
   gemm.c = {kF16};
   gemm.bias = Bias::kPerRow;
   gemm.activation = v1::ACTIVATION_SILU;
-  gemm.pre_activation = {kF32, {Place::kNewBuffer}};
+  gemm.pre_activation = {kF32};
   gemm.d.storage.pad = 3;
   EXPECT_EQ(RunTogether(Copies(gemm)), kCount);
 }

@@ -112,6 +112,14 @@ TEST_P(LimitTest, RunTime) {
   };
   EXPECT_TRUE(dot_products(1).ok());
   EXPECT_TRUE(Refused(dot_products(100'000'000), kLimitExceeded));
+
+  // Few bytes, read over and over.
+  const auto search = Parse<v1::ExecuteRequest>(absl::Substitute(
+      R"(ops {top_k {k: 1 scores {name: 'scores'} indices {name: 'indices'} input {
+           type: DATA_TYPE_I8 rows: 1 cols: 8388608 batch_count: 10000000 batch_stride: 0
+           buffer {id: '$0'}}}})",
+      id));
+  EXPECT_TRUE(Refused(tight().Try(search), kLimitExceeded));
 }
 
 TEST_P(LimitTest, ResidentBytesAndBuffers) {
