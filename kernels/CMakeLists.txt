@@ -8,3 +8,5 @@ target_include_directories(gemmd_kernels PUBLIC
 target_link_libraries(gemmd_kernels PUBLIC gemmd_common CUDA::cudart)
 install(TARGETS gemmd_kernels EXPORT gemmd LIBRARY DESTINATION lib)
 install(DIRECTORY include/ DESTINATION include)
+
+add_subdirectory(tests)

@@ -59,3 +59,8 @@ gemmd_layer(gemmd_program program/
   SOURCES arena.cc cost.cc errors.cc footprint.cc overlap.cc program.cc tiled_search.cc view.cc
   USES gemmd_common absl::cord absl::status absl::status_macros absl::statusor absl::strings
     absl::time)
+
+gemmd_test(server_parts_test
+  SOURCES backend/cuda/plan/planner_test.cc buffers/buffer_store_test.cc program/placement_test.cc
+    scheduler/hazards_test.cc scheduler/scheduler_test.cc
+  LIBRARIES gemmd_buffers gemmd_planner gemmd_scheduler)

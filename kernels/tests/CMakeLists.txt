@@ -1,0 +1,1 @@
+gemmd_test(kernels_test SOURCES kernels_test.cc LIBRARIES gemmd_kernels gemmd_cpu)
