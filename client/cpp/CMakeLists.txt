@@ -10,7 +10,7 @@ set_target_properties(gemmd_client PROPERTIES
 target_include_directories(gemmd_client PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 target_compile_options(gemmd_client PRIVATE -fno-semantic-interposition)
-target_link_libraries(gemmd_client PUBLIC gemmd_common PRIVATE gemmd_wire absl::flat_hash_map)
+target_link_libraries(gemmd_client PUBLIC gemmd_common PRIVATE gemmd_wire absl::flat_hash_map absl::inlined_vector)
 target_link_options(gemmd_client PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:--no-undefined)
 # The headers use futures, which need the thread library before glibc 2.34.

@@ -113,7 +113,7 @@ Client& Client::operator=(Client&& other) noexcept {
 }
 
 ProgramResult Client::Run(const Program& program, const CallOptions& options) {
-  client::Request request = client::Encode(program, options);
+  client::Request request(program, options);
   // Only a result on the stream proves that the server has let go of shared memory.
   if (std::ranges::any_of(request.reads, IsShared) ||
       std::ranges::any_of(request.writes, IsShared)) {

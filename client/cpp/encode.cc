@@ -305,18 +305,13 @@ class Encoder {
 
 }  // namespace
 
-Request Encode(const Program& program, const CallOptions& options) {
-  Request request;
-  request.operands.reserve(4);
-  Encoder encoder(request);
+Request::Request(const Program& program, const CallOptions& options) {
+  Encoder encoder(*this);
   for (const AnyOp& any : program.ops()) {
-    std::visit([&](const auto& op) { encoder.Put(op, *request.message.add_ops()); }, any);
+    std::visit([&](const auto& op) { encoder.Put(op, *message.add_ops()); }, any);
   }
-  if (options.reproducible) request.message.mutable_options()->set_reproducible(true);
-  if (!options.request_id.empty()) {
-    request.message.mutable_options()->set_request_id(options.request_id);
-  }
-  return request;
+  if (options.reproducible) message.mutable_options()->set_reproducible(true);
+  if (!options.request_id.empty()) message.mutable_options()->set_request_id(options.request_id);
 }
 
 void EncodeDescription(const Matrix& matrix, v1::Matrix& field) {

@@ -5,7 +5,8 @@
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <vector>
+
+#include <absl/container/inlined_vector.h>
 
 #include "gemmd/options.h"
 #include "gemmd/program.h"
@@ -38,19 +39,27 @@ struct ResultSlot {
   bool to_host;
 };
 
+using BufferRefs = absl::InlinedVector<const BufferRef*, 2>;
+
 // A program as a message, less its host operands. It points into the Program that it came from.
-struct Request {
-  v1::ExecuteRequest message;
-  std::vector<HostOperand> operands;
-  std::vector<ResultSlot> slots;
-  std::vector<const BufferRef*> reads;  // Buffers that it has by id; named ones never change.
-  std::vector<const BufferRef*> writes;
+class Request {
+  // A small product's message is a handful of objects, which all fit here.
+  alignas(16) char first_block_[1280];
+  google::protobuf::Arena arena_{first_block_, sizeof(first_block_)};
+
+ public:
+  Request(const Program& program, const CallOptions& options);
+
+  v1::TaggedProgram& tagged = *google::protobuf::Arena::Create<v1::TaggedProgram>(&arena_);
+  v1::ExecuteRequest& message = *tagged.mutable_program();
+  absl::InlinedVector<HostOperand, 3> operands;
+  absl::InlinedVector<ResultSlot, 1> slots;
+  BufferRefs reads;  // Buffers that it has by id; named ones never change.
+  BufferRefs writes;
   int64_t operand_bytes = 0;
   double guessed_result_bytes = 0;
   bool creates_buffers = false;
 };
-
-Request Encode(const Program& program, const CallOptions& options);
 
 // The type, shape, strides and scales of `matrix`, without any source.
 void EncodeDescription(const Matrix& matrix, v1::Matrix& field);

@@ -29,7 +29,7 @@ class Footprint {
  private:
   using Ids = std::unordered_set<std::string>;
 
-  static bool Meets(const std::vector<const BufferRef*>& buffers, const Ids& ids) {
+  static bool Meets(const BufferRefs& buffers, const Ids& ids) {
     return !ids.empty() &&
            std::ranges::any_of(buffers, [&](const auto* one) { return ids.contains(one->id); });
   }

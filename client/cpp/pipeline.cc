@@ -31,7 +31,7 @@ class Pipeline::Call final : public Receiver, public std::enable_shared_from_thi
         program_(std::move(program)),
         done_(std::move(done)),
         context_(std::move(context)),
-        request_(Encode(program_, context_.options)) {
+        request_(program_, context_.options) {
     DetourLargeResults(request_, pipeline_.instance_);
   }
 
@@ -64,10 +64,8 @@ class Pipeline::Call final : public Receiver, public std::enable_shared_from_thi
 
   // Queues the message on `stream`, or sets `failure`.
   void Send() {
-    v1::TaggedProgram tagged;
-    *tagged.mutable_program() = std::move(request_.message);
-    tagged.set_failures_seen(failures_seen);
-    if (!stream->Enqueue(std::move(tagged), bytes_, context_.deadline, shared_from_this())) {
+    request_.tagged.set_failures_seen(failures_seen);
+    if (!stream->Enqueue(request_.tagged, bytes_, context_.deadline, shared_from_this())) {
       failure.emplace(
           ErrorCode::kUnavailable,
           "the stream to gemmd at " + pipeline_.instance_.control().address() + " has ended");

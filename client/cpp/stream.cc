@@ -29,17 +29,17 @@ class Reactor final
     stub_.async()->ExecuteStream(&context_, this);
     // Writes start outside gRPC's callbacks. The hold goes when no more of them can.
     AddHold();
-    StartRead(&incoming_);
+    Read();
     StartCall();
   }
 
-  bool Enqueue(v1::TaggedProgram program, int64_t bytes, Deadline deadline,
+  bool Enqueue(v1::TaggedProgram& program, int64_t bytes, Deadline deadline,
                std::shared_ptr<Receiver> receiver) override {
     const std::lock_guard lock(mutex_);
     if (ended_) return false;
     program.set_tag(++last_tag_);
-    receivers_.emplace(last_tag_, std::move(receiver));
-    queue_.push_back({std::move(program), bytes, deadline});
+    receivers_.emplace(last_tag_, receiver);
+    queue_.push_back({{std::move(receiver), &program}, bytes, deadline});
     queued_bytes_ += bytes;
     return true;
   }
@@ -52,7 +52,7 @@ class Reactor final
 
  private:
   struct Queued {
-    v1::TaggedProgram program;
+    std::shared_ptr<v1::TaggedProgram> program;
     int64_t bytes;
     Deadline deadline;
   };
@@ -68,9 +68,10 @@ class Reactor final
       if (packed > 0 && next.bytes > message_bytes_) break;
       if (next.deadline) {
         const Clock::duration left = std::max(*next.deadline - Clock::now(), Clock::duration(1));
-        Encode(left, *next.program.mutable_timeout());
+        Encode(left, *next.program->mutable_timeout());
       }
-      *outgoing_.add_programs() = std::move(next.program);
+      outgoing_.mutable_programs()->UnsafeArenaAddAllocated(next.program.get());
+      lent_.push_back(std::move(next.program));
       packed += next.bytes;
       queued_bytes_ -= next.bytes;
     }
@@ -79,7 +80,8 @@ class Reactor final
   }
 
   void OnWriteDone(bool ok) override {
-    outgoing_.Clear();
+    outgoing_.mutable_programs()->UnsafeArenaExtractSubrange(0, outgoing_.programs_size(), nullptr);
+    lent_.clear();
     std::unique_lock lock(mutex_);
     writing_ = false;
     write_failed_ = !ok;
@@ -87,6 +89,14 @@ class Reactor final
     lock.unlock();
     if (last) return RemoveHold();
     Flush();
+  }
+
+  void Read() {
+    google::protobuf::ArenaOptions options;
+    options.start_block_size = 8 << 10;  // About 16 small results.
+    incoming_arena_ = std::make_unique<google::protobuf::Arena>(options);
+    incoming_ = google::protobuf::Arena::Create<v1::ExecuteStreamResponse>(incoming_arena_.get());
+    StartRead(incoming_);
   }
 
   void OnReadDone(bool ok) override {
@@ -98,7 +108,8 @@ class Reactor final
       if (last) RemoveHold();
       return;
     }
-    v1::ExecuteStreamResponse response = std::move(incoming_);
+    const std::unique_ptr<google::protobuf::Arena> arena = std::move(incoming_arena_);
+    v1::ExecuteStreamResponse& response = *incoming_;
     std::vector<std::shared_ptr<Receiver>> receivers;
     receivers.reserve(response.results_size());
     for (const v1::TaggedResult& result : response.results()) {
@@ -108,7 +119,7 @@ class Reactor final
     }
     lock.unlock();
     // The next message arrives, on another thread, while this one is delivered.
-    StartRead(&incoming_);
+    Read();
     const Stream* const outer = std::exchange(delivering_for, this);
     for (int i = 0; i < response.results_size(); ++i) {
       if (const auto receiver = std::move(receivers[i])) {
@@ -123,7 +134,7 @@ class Reactor final
     const std::shared_ptr<Reactor> self = std::move(self_);
     std::unique_lock lock(mutex_);
     const auto orphans = std::exchange(receivers_, {});
-    queue_.clear();
+    const auto unsent = std::exchange(queue_, {});
     lock.unlock();
     if (orphans.empty()) return;
     const Error error = connection_.ErrorOf(
@@ -136,8 +147,11 @@ class Reactor final
   const int64_t message_bytes_;
   grpc::ClientContext context_;
   std::shared_ptr<Reactor> self_;
-  v1::ExecuteStreamRequest outgoing_;  // Belongs to whoever set `writing_`.
-  v1::ExecuteStreamResponse incoming_;
+  // These two belong to whoever set `writing_`. The message borrows its programs.
+  v1::ExecuteStreamRequest outgoing_;
+  std::vector<std::shared_ptr<v1::TaggedProgram>> lent_;
+  std::unique_ptr<google::protobuf::Arena> incoming_arena_;
+  v1::ExecuteStreamResponse* incoming_ = nullptr;
 
   std::mutex mutex_;
   std::deque<Queued> queue_;

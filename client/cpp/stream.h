@@ -28,9 +28,9 @@ class Stream {
   static std::shared_ptr<Stream> Open(const Connection& connection, int64_t message_bytes);
   virtual ~Stream() = default;
 
-  // Queues a program of `bytes` bytes, and gives it a tag and a timeout. Never calls `receiver`
-  // itself; returns false, and drops it, if the stream has ended.
-  [[nodiscard]] virtual bool Enqueue(v1::TaggedProgram program, int64_t bytes, Deadline deadline,
+  // Queues a program of `bytes` bytes, which lives as long as `receiver`, and gives it a tag and a
+  // timeout. Never calls `receiver` itself; returns false, and drops it, if the stream has ended.
+  [[nodiscard]] virtual bool Enqueue(v1::TaggedProgram& program, int64_t bytes, Deadline deadline,
                                      std::shared_ptr<Receiver> receiver) = 0;
   // Starts sending what is queued.
   virtual void Flush() = 0;

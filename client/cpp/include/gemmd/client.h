@@ -104,24 +104,24 @@ class Client {
   struct Impl;
 
   template <Operation Op>
-  static Program ProgramOf(Op op) {
+  static Program ProgramOf(Op&& op) {
     Program program;
-    program.Add(std::move(op));
+    program.Add(std::forward<Op>(op));
     return program;
   }
   template <Operation Op>
-  static Reply<Op> ReplyOf(ProgramResult result) {
+  static Reply<Op> ReplyOf(ProgramResult&& result) {
     return {std::get<typename Op::Result>(std::move(result.results[0])), std::move(result.stats)};
   }
   template <typename T, typename Work>
-  std::future<T> Promise(Work work, const CallOptions& options) {
+  std::future<T> Promise(Work&& work, const CallOptions& options) {
     auto promise = std::make_shared<std::promise<T>>();
     Callback<T> fulfil = [promise](Outcome<T> outcome) {
       if (outcome.ok()) return promise->set_value(std::move(outcome.value()));
       promise->set_exception(std::make_exception_ptr(outcome.error()));
     };
     std::future<T> future = promise->get_future();
-    Submit(std::move(work), std::move(fulfil), options);
+    Submit(std::forward<Work>(work), std::move(fulfil), options);
     Flush();
     return future;
   }

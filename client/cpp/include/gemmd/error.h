@@ -73,7 +73,7 @@ class Error : public std::runtime_error {
 template <typename T>
 class Outcome {
  public:
-  explicit Outcome(T value) : state_(std::move(value)) {}
+  explicit Outcome(T&& value) : state_(std::move(value)) {}
   explicit Outcome(const Error& error) : state_(error) {}
 
   bool ok() const { return state_.index() == 0; }

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <type_traits>
 #include <utility>
 #include <variant>
 #include <vector>
@@ -34,9 +35,9 @@ struct Step {
 //   Matrix indices = client.Run(program)[best].indices;
 class Program {
  public:
-  template <Operation Op>
-  Step<typename Op::Result> Add(Op op) {
-    ops_.emplace_back(std::move(op));
+  template <typename Given, Operation Op = std::remove_cvref_t<Given>>
+  Step<typename Op::Result> Add(Given&& op) {
+    ops_.emplace_back(std::forward<Given>(op));
     return {ops_.size() - 1};
   }
 
