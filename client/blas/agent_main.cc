@@ -100,7 +100,7 @@ int Serve() {
   Worker worker(dup(STDOUT_FILENO));
   // Out of reach of the program's wait() and its terminal's signals. It ends with the socket.
   if (daemon(/*nochdir=*/1, /*noclose=*/0) != 0) return 1;
-  for (Task task = {}; recv(link, &task, sizeof(task), 0) == sizeof(task);) {
+  for (Task task; recv(link, &task, sizeof(task), 0) == sizeof(task);) {
     const Answer answer = worker.Try(task);
     send(link, &answer, sizeof(answer), MSG_NOSIGNAL);
   }

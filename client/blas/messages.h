@@ -18,7 +18,7 @@ struct Place {
 
 // C = alpha * op(A) * op(B) + beta * C.
 struct Task {
-  DataType type;
+  DataType type = DataType::kF32;
   char transa;  // 'N', 'T' or 'C'.
   char transb;
   std::complex<double> alpha;
