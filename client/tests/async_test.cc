@@ -1,4 +1,6 @@
 // Calls in flight: their order, deadlines and failures, and the shared memory that they hold.
+#include <sys/wait.h>
+
 #include <algorithm>
 #include <atomic>
 #include <csignal>
@@ -39,7 +41,11 @@ Matrix Column() { return Matrix::Own(kLong, 1, std::vector<float>(kLong, 1)); }
 // Stops the server's process for as long as it lives.
 class Frozen {
  public:
-  explicit Frozen(const ServerProcess& server) : server_(server) { server_.Signal(SIGSTOP); }
+  explicit Frozen(const ServerProcess& server) : server_(server) {
+    server_.Signal(SIGSTOP);
+    siginfo_t stopped = {};  // Its threads run on for a moment after the signal.
+    EXPECT_EQ(waitid(P_PID, server_.pid(), &stopped, WSTOPPED), 0);
+  }
   ~Frozen() { server_.Signal(SIGCONT); }
 
  private:
