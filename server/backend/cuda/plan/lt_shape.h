@@ -33,7 +33,7 @@ struct LtShape {
   Matrix a, b, c, d, bias, pre_activation;
   Turn turn_a = Turn::kNone;
   Turn turn_b = Turn::kNone;
-  DataType accumulator{};
+  DataType accumulator = DataType::kF32;
   Precision precision{};
   Activation activation{};
   Recipe recipe_a{};
