@@ -38,12 +38,10 @@ include_directories(${PROJECT_SOURCE_DIR})
 
 include(cmake/Testing.cmake)
 
-add_subdirectory(proto)
-add_subdirectory(common)
-foreach(d common/files kernels server client/cpp client/load client/cli client/blas client/tests examples tests bench)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/${d}/CMakeLists.txt)
-    add_subdirectory(${d})
-  endif()
+foreach(folder proto common common/files kernels server client/cpp client/load client/cli
+    client/blas client/tests examples tests bench)
+  add_subdirectory(${folder})
 endforeach()
 
+include(cmake/Package.cmake)
 include(cmake/Tidy.cmake)

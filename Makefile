@@ -50,7 +50,7 @@ format: $(ENV)/.ready ## Reformat the sources
 	$(ENV)/bin/buf format --write proto
 
 dist: $(BUILD)/build.ninja ## dist/gemmd.tar.gz: server, clients, headers and CMake package
-	$(NINJA) gemmd gemmctl gemmd_kernels
+	$(NINJA) gemmd gemmctl gemmd_blas
 	scripts/package $(BUILD) $(ENV) gemmd
 
 gpu-kit: build ## dist/gpu-kit.tar.gz: tests and benchmarks for a GPU host with CUDA 13

@@ -15,7 +15,7 @@ dependencies:
   - cuda-cuobjdump=13.0.85
   - cuda-nvtx-dev=13.0.85
   - libcublas-dev=13.1.0.3
-  - cutlass=4.3.5
+  - gperftools=2.18
   - libgrpc=1.83.1
   - libprotobuf=7.35.1
   - libabseil=20260526.0

@@ -5,7 +5,7 @@ add_library(gemmd_kernels SHARED
 set_target_properties(gemmd_kernels PROPERTIES EXPORT_NAME kernels)
 target_include_directories(gemmd_kernels PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
-target_link_libraries(gemmd_kernels PUBLIC gemmd_common CUDA::cudart)
+target_link_libraries(gemmd_kernels PUBLIC gemmd_common $<BUILD_INTERFACE:CUDA::cudart>)
 install(TARGETS gemmd_kernels EXPORT gemmd LIBRARY DESTINATION lib)
 install(DIRECTORY include/ DESTINATION include)
 

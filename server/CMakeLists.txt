@@ -16,8 +16,14 @@ function(gemmd_layer name folder)
   target_link_libraries(${name} PUBLIC ${arg_USES})
 endfunction()
 
+# A request is allocated on one thread and freed on another, in many small pieces and a few large
+# ones. glibc's allocator makes those threads contend, and faults the large pieces in again each time.
+find_library(TCMALLOC tcmalloc_minimal REQUIRED)
+add_library(gemmd_allocator INTERFACE)
+target_link_libraries(gemmd_allocator INTERFACE ${TCMALLOC})
+
 add_executable(gemmd main.cc)
-target_link_libraries(gemmd PRIVATE gemmd_server gemmd_cpu gemmd_cuda)
+target_link_libraries(gemmd PRIVATE gemmd_allocator gemmd_server gemmd_cpu gemmd_cuda)
 install(TARGETS gemmd RUNTIME DESTINATION bin)
 
 gemmd_layer(gemmd_server ""

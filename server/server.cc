@@ -1,7 +1,5 @@
 #include "server/server.h"
 
-#include <malloc.h>
-
 #include <csignal>
 #include <cstdlib>
 #include <iostream>
@@ -27,14 +25,6 @@ sigset_t BlockStopSignals() {
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   std::signal(SIGPIPE, SIG_IGN);
   return signals;
-}
-
-// By default glibc maps and unmaps every large block and trims the heap eagerly. Faulting the pages
-// in again for each message then costs more than copying it.
-void KeepFreedMemory() {
-  mallopt(M_MMAP_THRESHOLD, 16 << 20);
-  mallopt(M_TRIM_THRESHOLD, 32 << 20);
-  mallopt(M_TOP_PAD, 8 << 20);
 }
 
 absl::Status Serve(const Config& config, Backend& backend, const sigset_t& stop_signals) {
@@ -92,7 +82,6 @@ absl::Status Serve(const Config& config, Backend& backend, const sigset_t& stop_
 
 int ServerMain(int argc, char** argv, BackendFactory make_backend) {
   const sigset_t stop_signals = BlockStopSignals();
-  KeepFreedMemory();
   absl::InitializeLog();
   absl::SetStderrThreshold(absl::LogSeverity::kInfo);
 

@@ -12,7 +12,7 @@ target_compile_options(gemmd_echo_proto PRIVATE -w)
 target_link_libraries(gemmd_echo_proto PUBLIC gRPC::grpc++ protobuf::libprotobuf)
 
 add_executable(gemmd-echo echo_server.cc)
-target_link_libraries(gemmd-echo PRIVATE gemmd_echo_proto)
+target_link_libraries(gemmd-echo PRIVATE gemmd_allocator gemmd_echo_proto)
 
 add_executable(gemmd-bench-service calls.cc echo.cc in_process.cc main.cc stage.cc transfers.cc)
 target_link_libraries(gemmd-bench-service PRIVATE

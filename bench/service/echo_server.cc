@@ -1,6 +1,5 @@
 // The echo service, with gemmd's transport settings, on a free loopback port. Prints its address,
 // and ends when nobody reads its output any more.
-#include <malloc.h>
 #include <poll.h>
 #include <unistd.h>
 
@@ -86,10 +85,6 @@ class EchoService final : public Echo::CallbackService {
 }  // namespace gemmd::bench
 
 int main() {
-  // As gemmd does, so that large messages do not fault their pages in anew each time.
-  mallopt(M_MMAP_THRESHOLD, 16 << 20);
-  mallopt(M_TRIM_THRESHOLD, 32 << 20);
-  mallopt(M_TOP_PAD, 8 << 20);
   gemmd::bench::EchoService service;
   grpc::ServerBuilder builder;
   int port = 0;

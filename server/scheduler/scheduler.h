@@ -33,7 +33,7 @@ class Scheduler {
     absl::Duration batch_delay = absl::ZeroDuration();
     // How long one idle lane polls for work before it sleeps. Waking a thread takes longer than a
     // small product does.
-    absl::Duration spin = absl::Milliseconds(1);
+    absl::Duration spin = absl::Milliseconds(2);
     // Told of each successful run, from a lane's thread, before its jobs are done.
     std::function<void(int jobs, const RunReport&, absl::Duration busy)> on_run;
   };

@@ -13,8 +13,9 @@ namespace {
 
 // A program whose arena fits in this allocates nothing.
 constexpr int64_t kScratchBytes = 64 << 20;
-// Sleeping adds tens of microseconds to a wait, so the lane spins unless it expects a long one.
-constexpr double kSleepSeconds = 2e-3;
+// Waking can take hundreds of microseconds on a virtual machine, so the lane spins unless it
+// expects a long wait.
+constexpr double kSleepSeconds = 20e-3;
 
 std::string_view FamilyOf(const ops::ScaleGroup<View>&) { return "swizzle"; }
 std::string_view FamilyOf(const ops::Convert<View>& op) {
