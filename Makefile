@@ -15,7 +15,7 @@ NINJA := $(ENV)/bin/ninja -C $(BUILD) -j $(JOBS)
 SOURCES = $(shell git ls-files --cached --others --exclude-standard '*.cc' '*.h' '*.cu' '*.cuh')
 LAST_RELEASE := $(shell git describe --tags --abbrev=0 --match 'v*' 2>/dev/null)
 
-.PHONY: help demo serve build test lint format dist gpu-kit shell clean
+.PHONY: help demo serve build test test-dist lint format dist gpu-kit shell clean
 .NOTPARALLEL:
 .SILENT:
 
@@ -52,6 +52,9 @@ format: $(ENV)/.ready ## Reformat the sources
 dist: $(BUILD)/build.ninja ## dist/gemmd.tar.gz: server, clients, headers and CMake package
 	$(NINJA) gemmd gemmctl gemmd_blas
 	scripts/package $(BUILD) $(ENV) gemmd
+
+test-dist: dist ## Build and run an outside project against dist/gemmd.tar.gz
+	tests/dist/run $(ENV)
 
 gpu-kit: build ## dist/gpu-kit.tar.gz: tests and benchmarks for a GPU host with CUDA 13
 	scripts/package $(BUILD) $(ENV) gpu-kit
