@@ -25,7 +25,8 @@ bool MultipliesLocally() {
   auto matrix = [device](int first, int cols) {
     return gemmd::Tensor{gemmd::Layout::RowMajor(gemmd::DataType::kF32, 2, cols), device + first};
   };
-  const cudaError_t launched = gemmd::kernels::GeneralGemm({}, {{matrix(0, 2)}, {matrix(4, 1)}, {.d = matrix(6, 1)}}, nullptr);
+  const cudaError_t launched = gemmd::kernels::GeneralGemm(
+      {}, {{matrix(0, 2)}, {matrix(4, 1)}, {.d = matrix(6, 1)}}, nullptr);
   cudaMemcpy(values.data(), device, sizeof(values), cudaMemcpyDeviceToHost);
   cudaFree(device);
   return launched == cudaSuccess && values[6] == kExpected[0] && values[7] == kExpected[1];
@@ -39,6 +40,8 @@ int main() {
   const bool remote = MultipliesRemotely();
   const bool local = !has_gpu || MultipliesLocally();
   std::printf("gemmd::client: %s\ngemmd::kernels: %s\n", remote ? "right" : "WRONG",
-              !has_gpu ? "linked; no GPU to run on" : local ? "right" : "WRONG");
+              !has_gpu ? "linked; no GPU to run on"
+              : local  ? "right"
+                       : "WRONG");
   return remote && local ? 0 : 1;
 }
