@@ -44,7 +44,7 @@ class KeyWriter {
 
   void AddSlots(const Program& program) {
     for (const Slot& slot : program.slots)
-      Add(slot.memory.get(), slot.upload, slot.reply, slot.zeroed);
+      Add(reinterpret_cast<uintptr_t>(slot.memory.get()), slot.upload, slot.reply, slot.zeroed);
   }
 
   MergeKey Finish() { return MergeKey(std::move(bytes_)); }

@@ -52,7 +52,9 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(
                response.set_content(ready ? "ready\n" : "not ready\n", "text/plain");
              });
 
-  if (port == 0 ? (port = server.bind_to_any_port(host)) < 0 : !server.bind_to_port(host, port)) {
+  const bool any_port = port == 0;
+  if (any_port) port = server.bind_to_any_port(host);
+  if (any_port ? port < 0 : !server.bind_to_port(host, port)) {
     return absl::UnavailableError(
         absl::StrCat("cannot listen on ", Quoted(listen), " (--metrics_listen); is it in use?"));
   }

@@ -9,40 +9,40 @@ namespace {
 using google::protobuf::FieldDescriptor;
 using google::protobuf::Message;
 
-// `$IN` and `$OUT` are buffers of 64 KiB, and `$SIZES` holds small I64.
+// `$IN` and `$DST` are buffers of 64 KiB, and `$SIZES` holds small I64.
 constexpr const char* kPrograms[] = {
     R"(ops {gemm {a {type: DATA_TYPE_F16 rows: 32 cols: 32 $IN window {}}
                   b {type: DATA_TYPE_F16 rows: 32 cols: 32 $IN} beta {real: 1}
-                  c {type: DATA_TYPE_F16 rows: 32 cols: 32 $OUT} output {$OUT} pre_activation {}}})",
+                  c {type: DATA_TYPE_F16 rows: 32 cols: 32 $DST} output {$DST} pre_activation {}}})",
     R"(ops {gemm_strided_batched {batch_count: 2 a {type: DATA_TYPE_I8 rows: 2 cols: 128 $IN}
-                  b {type: DATA_TYPE_I8 rows: 128 cols: 2 $IN} output {$OUT}
+                  b {type: DATA_TYPE_I8 rows: 128 cols: 2 $IN} output {$DST}
                   bias {type: DATA_TYPE_I8 rows: 1 cols: 2 $IN}}})",
     R"(ops {gemm_array {quantization {recipe: RECIPE_MXFP8}
          problems {a {rows: 1 cols: 2 values: [1, 2]} b {rows: 2 cols: 1 values: [1, 2]} amax {}}
          problems {a {type: DATA_TYPE_F64 rows: 2 cols: 2 $IN}
-                   b {type: DATA_TYPE_F64 rows: 2 cols: 2 $IN} output {$OUT}}}})",
+                   b {type: DATA_TYPE_F64 rows: 2 cols: 2 $IN} output {$DST}}}})",
     R"(ops {gemm {a {type: DATA_TYPE_F8_E4M3 rows: 128 cols: 128 $IN window {}
                      scales {recipe: RECIPE_BLOCK_1D matrix {$IN} multiplier {$IN}}}
                   b {type: DATA_TYPE_F8_E4M3 rows: 128 cols: 128 $IN
                      scales {recipe: RECIPE_BLOCK_2D matrix {$IN}}}
                   transpose_b: TRANSPOSE_TRANSPOSE output {name: 'scores'}}}
-       ops {top_k {input {value: 'scores'} k: 2 indices {$OUT}}})",
+       ops {top_k {input {value: 'scores'} k: 2 indices {$DST}}})",
     R"(ops {quantize {input {type: DATA_TYPE_F32 rows: 32 cols: 32 $IN} amax {}
-                      quantization {recipe: RECIPE_NVFP4} output {name: 'q' $OUT}}}
+                      quantization {recipe: RECIPE_NVFP4} output {name: 'q' $DST}}}
        ops {dequantize {input {value: 'q' window {}} output {name: 'x'}}}
-       ops {convert {input {value: 'x'} output {$OUT}}})",
+       ops {convert {input {value: 'x'} output {$DST}}})",
     R"(ops {elementwise {function: FUNCTION_ADD x {type: DATA_TYPE_F32 rows: 2 cols: 32 $IN}
                          y {type: DATA_TYPE_F32 rows: 1 cols: 32 $IN} output {name: 'x'}}}
-       ops {add_rms_norm {x {value: 'x'} residual {value: 'x'} output {$OUT} sum {}}})",
+       ops {add_rms_norm {x {value: 'x'} residual {value: 'x'} output {$DST} sum {}}})",
     R"(ops {swizzle_scales {recipe: RECIPE_MXFP8
                             tensors {rows: 128 cols: 128 scales {$IN} output {name: 's'}}}}
        ops {unswizzle_scales {recipe: RECIPE_MXFP8
-                              tensors {rows: 128 cols: 128 scales {value: 's'} output {$OUT}}}})",
+                              tensors {rows: 128 cols: 128 scales {value: 's'} output {$DST}}}})",
     R"(ops {swizzle_scales {recipe: RECIPE_NVFP4
-              group {count: 2 rows: 32 cols: 32 scales {$IN} output {$OUT}}}})",
+              group {count: 2 rows: 32 cols: 32 scales {$IN} output {$DST}}}})",
     R"(ops {block_scales_to_mxfp8 {recipe: RECIPE_BLOCK_1D
               group {count: 2 rows: 128 cols: 128 member_rows {$SIZES}
-                     scales {rows: 1 cols: 128 $IN} output {$OUT}}}})"};
+                     scales {rows: 1 cols: 128 $IN} output {$DST}}}})"};
 
 constexpr int64_t kNumbers[] = {0,
                                 0,
@@ -116,7 +116,7 @@ TEST_P(MutatedRequestTest, AreRunOrRefused) {
 
   for (const char* text : kPrograms) {
     const auto valid = Parse<v1::ExecuteRequest>(absl::StrReplaceAll(
-        text, {{"$IN", buffer(in)}, {"$OUT", buffer(out)}, {"$SIZES", buffer(sizes)}}));
+        text, {{"$IN", buffer(in)}, {"$DST", buffer(out)}, {"$SIZES", buffer(sizes)}}));
     limited.Call(valid);
     int ran = 0;
     for (int round = 0; round < kRounds; ++round) {
