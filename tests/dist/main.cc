@@ -19,8 +19,9 @@ bool MultipliesRemotely() {
 
 bool MultipliesLocally() {
   std::array<float, 8> values = {1, 2, 3, 4, 5, 6, 0, 0};
-  float* device = nullptr;
-  if (cudaMalloc(&device, sizeof(values)) != cudaSuccess) return false;
+  void* memory = nullptr;
+  if (cudaMalloc(&memory, sizeof(values)) != cudaSuccess) return false;
+  auto* device = static_cast<float*>(memory);
   cudaMemcpy(device, values.data(), sizeof(values), cudaMemcpyHostToDevice);
   auto matrix = [device](int first, int cols) {
     return gemmd::Tensor{gemmd::Layout::RowMajor(gemmd::DataType::kF32, 2, cols), device + first};
