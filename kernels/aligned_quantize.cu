@@ -103,7 +103,7 @@ __device__ __forceinline__ void DecodeRun(const Vector<BitsOf(kType), N>& bits,
 }
 
 template <DataType kFrom, DataType kTo, typename P = QuantizePatch>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kThreads, kFrom == DataType::kF32 ? 2 : 3)
     AlignedQuantizeKernel(const __grid_constant__ ops::Quantize<Tensor> op, const P patch,
                           const ScaleShape real) {
   const Recipe recipe = op.output.recipe;

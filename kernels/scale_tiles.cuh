@@ -170,29 +170,49 @@ __device__ __forceinline__ void TransposeBytes(Words& words) {
   }
 }
 
+// Transposes the 4 x 4 words that four lanes, four apart, hold of each tile.
+__device__ __forceinline__ void TransposeWords(Words& words) {
+#pragma unroll
+  for (int bit = 1; bit <= 2; ++bit) {
+    const bool upper = threadIdx.x & 4 * bit;
+#pragma unroll
+    for (int w = 0; w < 16; ++w) {
+      if (w & bit) continue;
+      uint32_t& low = words[w / 4][w % 4];
+      uint32_t& high = words[w / 4][w % 4 + bit];
+      const uint32_t traded = __shfl_xor_sync(kAllLanes, upper ? low : high, 4 * bit);
+      low = upper ? traded : low;
+      high = upper ? high : traded;
+    }
+  }
+}
+
 // For a compact array with the lines adjacent. In memory a word holds four lines of one block, so
-// four lanes take a block each and then trade bytes. A whole warp calls this for one quad.
+// four lanes take a block each and then trade bytes. Where it can, a lane moves four such words as
+// one vector, and trades those too. A whole warp calls this for one quad.
 template <bool kLoad>
 __device__ __forceinline__ void TransferAlongLines(const Entry& entry, Place place, Words& words) {
   if (!kLoad) TransposeBytes(words);
-  const uint32_t line = place.line(0) & ~3U;
+  const uint32_t first_line = place.tile_row * kTileLines;
   const uint32_t block = place.block(0) + (place.r & 3);
-  uint8_t* first = entry.compact + line + block * entry.block_stride;
-  const bool whole = line + 100 <= entry.lines && IsAligned(first, entry.block_stride, 4);
-  if (whole) {
+  uint8_t* first = entry.compact + first_line + block * entry.block_stride;
+  if (first_line + kTileLines <= entry.lines && IsAligned(entry.compact, entry.block_stride, 16)) {
+    if (!kLoad) TransposeWords(words);
+    first += (place.r & 12) * 8 + (place.r & 16);
 #pragma unroll
-    for (int w = 0; w < 16; ++w) {
-      const int t = w / 4, g = w % 4;
+    for (int t = 0; t < 4; ++t) {
       if (block + 4 * t >= entry.line_blocks) continue;
-      Transfer<kLoad>(first + 32 * g + 4 * t * entry.block_stride, words[t][g]);
+      TransferVector<kLoad>(first + 4 * t * entry.block_stride, words[t][0], words[t][1],
+                            words[t][2], words[t][3]);
     }
+    if (kLoad) TransposeWords(words);
   } else {
 #pragma unroll
     for (int w = 0; w < 16; ++w) {
-      const int t = w / 4, g = w % 4;
+      const int t = w / 4, line = w % 4 * 32 + (place.r & ~3);
       if (block + 4 * t >= entry.line_blocks) continue;
-      TransferWord<kLoad>(first + 32 * g + 4 * t * entry.block_stride, 1,
-                          int64_t{entry.lines} - line - 32 * g, words[t][g]);
+      TransferWord<kLoad>(first + line + 4 * t * entry.block_stride, 1,
+                          int64_t{entry.lines} - first_line - line, words[t][w % 4]);
     }
   }
   if (kLoad) TransposeBytes(words);
