@@ -1,8 +1,14 @@
 # A CUDA library of plain launch functions, usable without the server.
 add_library(gemmd_kernels SHARED
-  add_rms_norm.cu aligned_quantize.cu combine.cu convert.cu copy_rows.cu elementwise.cu epilogue.cu
-  gather_rows.cu grid.cu quantize.cu rearrange.cu route.cu swizzle.cu swizzle_group.cu top_k.cu
-  gemm/general.cu gemm/mixed.cu gemm/tensor_maps.cc gemm/tiny.cu gemm/tiny_staged.cu gemm/tiny_tensor_cores.cu
+  device/grid.cu
+  elementwise/convert.cu elementwise/copy_rows.cu elementwise/elementwise.cu
+  elementwise/epilogue.cu elementwise/rearrange.cu
+  gemm/general.cu gemm/mixed.cu gemm/tensor_maps.cc gemm/tiny.cu gemm/tiny_staged.cu
+  gemm/tiny_tensor_cores.cu
+  quantize/aligned_quantize.cu quantize/quantize.cu
+  routing/combine.cu routing/gather_rows.cu routing/route.cu
+  rowwise/add_rms_norm.cu rowwise/top_k.cu
+  scales/swizzle.cu scales/swizzle_group.cu
   $<TARGET_OBJECTS:gemmd_hopper_kernels>)
 set_target_properties(gemmd_kernels PROPERTIES EXPORT_NAME kernels)
 target_include_directories(gemmd_kernels PUBLIC

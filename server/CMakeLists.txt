@@ -29,14 +29,18 @@ install(TARGETS gemmd RUNTIME DESTINATION bin)
 
 gemmd_layer(gemmd_server ""
   SOURCES config.cc server.cc
-  USES gemmd_preload gemmd_process gemmd_rpc absl::flags absl::flags_parse)
-gemmd_layer(gemmd_rpc rpc/
-  SOURCES accounts.cc authenticator.cc call.cc decode_gemm.cc decode_grouped.cc decode_matrix_ops.cc
-    decode_program.cc decode_quantize.cc decode_swizzle.cc decoder.cc failed_writes.cc
-    gemm_service.cc geometry.cc grpc_wire.cc immediate_calls.cc matrix_wire.cc numbers_wire.cc
-    operands.cc outputs.cc packing_wire.cc program_stream.cc request_log.cc rpc_server.cc tls.cc
-  USES gemmd_auth gemmd_scheduler gemmd_buffers gemmd_metrics gemmd_wire gemmd_cuda_headers
-    gRPC::grpc++_reflection)
+  USES gemmd_preload gemmd_process gemmd_transport absl::flags absl::flags_parse)
+gemmd_layer(gemmd_transport transport/
+  SOURCES authenticator.cc gemm_service.cc grpc_wire.cc program_stream.cc rpc_server.cc tls.cc
+  USES gemmd_auth gemmd_calls gemmd_wire gRPC::grpc++_reflection)
+gemmd_layer(gemmd_calls calls/
+  SOURCES accounts.cc call.cc failed_writes.cc immediate_calls.cc request_log.cc
+  USES gemmd_decode gemmd_metrics gemmd_scheduler)
+gemmd_layer(gemmd_decode decode/
+  SOURCES decode_program.cc decoder.cc geometry.cc matrix_wire.cc nested_wire.cc numbers_wire.cc
+    operands.cc outputs.cc ops/gemm.cc ops/grouped_gemm.cc ops/matrix_ops.cc ops/quantize.cc
+    ops/swizzle.cc
+  USES gemmd_buffers gemmd_cuda_headers gemmd_proto)
 gemmd_layer(gemmd_auth auth/
   SOURCES pem.cc tokens.cc watched_files.cc
   USES gemmd_program absl::check absl::flat_hash_map absl::log OpenSSL::SSL)
@@ -66,8 +70,8 @@ gemmd_layer(gemmd_cpu backend/cpu/
   USES gemmd_program gemmd_cuda_headers ${OpenBLAS_LIBRARIES})
 target_include_directories(gemmd_cpu SYSTEM PRIVATE ${OpenBLAS_INCLUDE_DIRS})
 gemmd_layer(gemmd_cuda backend/cuda/
-  SOURCES cublas.cc cuda_backend.cc cuda_lane.cc gpu.cc launcher.cc reply_blocks.cc staging.cc
-    warm_up.cc
+  SOURCES cuda_backend.cc gpu.cc run/cublas.cc run/cuda_lane.cc run/launcher.cc run/reply_blocks.cc
+    run/staging.cc run/warm_up.cc
   USES gemmd_planner gemmd_kernels gemmd_cuda_headers CUDA::cublas CUDA::cublasLt
     absl::flat_hash_map absl::synchronization)
 gemmd_layer(gemmd_planner backend/cuda/plan/
@@ -75,10 +79,12 @@ gemmd_layer(gemmd_planner backend/cuda/plan/
     own_kernels.cc planner.cc shared_memory_plan.cc
   USES gemmd_program gemmd_kernels absl::flat_hash_map absl::synchronization absl::inlined_vector)
 gemmd_layer(gemmd_program program/
-  SOURCES arena.cc cost.cc errors.cc footprint.cc overlap.cc packing.cc program.cc
-    tiled_search.cc view.cc
-  USES gemmd_common absl::cord absl::status absl::status_macros absl::statusor absl::strings
-    absl::time)
+  SOURCES arena.cc cost.cc footprint.cc nested_storage.cc overlap.cc program.cc tiled_search.cc
+    view.cc
+  USES gemmd_base gemmd_common absl::cord)
+gemmd_layer(gemmd_base base/
+  SOURCES errors.cc
+  USES absl::cord absl::status absl::status_macros absl::statusor absl::strings absl::time)
 
 gemmd_test(server_parts_test
   SOURCES backend/cuda/plan/algorithm_tuner_test.cc backend/cuda/plan/planner_test.cc

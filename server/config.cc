@@ -13,7 +13,7 @@
 #include <absl/strings/str_join.h>
 #include <absl/strings/strip.h>
 
-#include "server/program/errors.h"
+#include "server/base/errors.h"
 
 ABSL_FLAG(std::string, listen, "127.0.0.1:50051", "Where to serve gRPC: HOST:PORT or unix:PATH");
 ABSL_FLAG(std::string, metrics_listen, "127.0.0.1:9464",

@@ -9,10 +9,10 @@
 #include <absl/status/statusor.h>
 #include <absl/time/time.h>
 
+#include "server/base/limits.h"
+#include "server/base/memory.h"
 #include "server/process/logging.h"
-#include "server/program/memory.h"
-#include "server/rpc/endpoint.h"
-#include "server/rpc/limits.h"
+#include "server/transport/endpoint.h"
 
 namespace gemmd::server {
 

@@ -10,13 +10,13 @@
 #include <absl/log/log.h>
 #include <absl/time/clock.h>
 
+#include "server/base/errors.h"
+#include "server/calls/services.h"
 #include "server/metrics/http_server.h"
 #include "server/preload/preloader.h"
 #include "server/process/periodic.h"
 #include "server/process/stop_signals.h"
-#include "server/program/errors.h"
-#include "server/rpc/rpc_server.h"
-#include "server/rpc/services.h"
+#include "server/transport/rpc_server.h"
 
 namespace gemmd::server {
 namespace {

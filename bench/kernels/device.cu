@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "bench/kernels/device.h"
-#include "common/elements.h"
+#include "common/tensor/elements.h"
 
 namespace gemmd::bench {
 namespace {

@@ -8,7 +8,7 @@
 
 #include "bench/kernels/cases.h"
 #include "bench/kernels/device.h"
-#include "common/numbers.h"
+#include "common/tensor/numbers.h"
 #include "gemmd/kernels/matrix_ops.h"
 #include "gemmd/kernels/swizzle.h"
 

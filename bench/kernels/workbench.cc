@@ -7,7 +7,7 @@
 #include <absl/strings/str_join.h>
 
 #include "bench/kernels/device.h"
-#include "server/backend/cuda/launcher.h"
+#include "server/backend/cuda/run/launcher.h"
 
 namespace gemmd::bench {
 namespace {
@@ -85,7 +85,7 @@ void Workbench::RunOnce(server::Op op) {
 
 Operand Workbench::Quantized(const View& values, Recipe recipe, bool columnwise, bool swizzled) {
   Layout elements = values;
-  elements.type = recipe > Recipe::kMxfp8 ? DataType::kF4E2M1 : DataType::kF8E4M3;
+  elements.type = HasFp4Elements(recipe) ? DataType::kF4E2M1 : DataType::kF8E4M3;
   ops::Quantize<View> op = {.input = values,
                             .output = {Allocate(elements), recipe, columnwise, swizzled}};
   const View lines = columnwise ? Transposed(values) : values;

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "bench/cuda_support.h"
-#include "server/backend/cuda/cuda_lane.h"
+#include "server/backend/cuda/run/cuda_lane.h"
 
 namespace gemmd::bench {
 

@@ -41,8 +41,8 @@ Plan WarmUp(Plan plan) {
 // A workload against gemmd, warmed up. It says where the server's time went when it is done.
 class Ours {
  public:
-  Ours(Stage& stage, const std::string& name, int clients, const Plan& plan)
-      : plan_(plan), load_(stage.workload(name), ResidenceOf(name), clients, stage.options()) {
+  Ours(BenchFixture& fixture, const std::string& name, int clients, const Plan& plan)
+      : plan_(plan), load_(fixture.workload(name), ResidenceOf(name), clients, fixture.options()) {
     last_ = Checked(load_.Run(WarmUp(plan)));
   }
   ~Ours() {
@@ -71,10 +71,11 @@ class Ours {
 // Calls that move the bytes of a workload's, warmed up.
 class Echoes {
  public:
-  Echoes(Stage& stage, const std::string& name, int clients, const Plan& plan) : plan_(plan) {
-    const load::Workload& workload = stage.workload(name);
+  Echoes(BenchFixture& fixture, const std::string& name, int clients, const Plan& plan)
+      : plan_(plan) {
+    const load::Workload& workload = fixture.workload(name);
     const int64_t b_bytes = name == "rows" ? 0 : workload.b().bytes().size();
-    callers_ = stage.echo().Connect(
+    callers_ = fixture.echo().Connect(
         clients, {workload.a(0).bytes().size() + b_bytes, workload.result_bytes(), kPerMessage});
     Checked(Drive(callers_, WarmUp(plan)));
   }
@@ -88,95 +89,95 @@ class Echoes {
 
 }  // namespace
 
-void Latency(Stage& stage, const Reporter& report) {
+void Latency(BenchFixture& fixture, const Reporter& report) {
   const Plan plan = {Mode::kBlocking, 1, 0, kRound / 2};
   for (const std::string name : {"tiny", "rows"}) {
-    Ours ours(stage, name, 1, plan);
-    const Echoes echoes(stage, name, 1, plan);
+    Ours ours(fixture, name, 1, plan);
+    const Echoes echoes(fixture, name, 1, plan);
     const Pair median = Interleave(
         2 * kRounds, [&] { return ours.Run().Latency(0.5); },
         [&] { return echoes.Run().Latency(0.5); });
     report.LowerIsBetter(
-        {stage.Label(name), "echo", median.ours * 1e6, median.baseline * 1e6, "us", 0.85});
+        {fixture.Label(name), "echo", median.ours * 1e6, median.baseline * 1e6, "us", 0.85});
   }
 }
 
-void Unary(Stage& stage, const Reporter& report) {
+void Unary(BenchFixture& fixture, const Reporter& report) {
   const Plan plan = {Mode::kBlocking, 64 / kClients, 0, kRound};
-  Ours ours(stage, "tiny", kClients, plan);
-  const Echoes echoes(stage, "tiny", kClients, plan);
+  Ours ours(fixture, "tiny", kClients, plan);
+  const Echoes echoes(fixture, "tiny", kClients, plan);
   const Pair rate = Interleave(
       kRounds, [&] { return ours.Run().per_second(); }, [&] { return echoes.Run().per_second(); });
-  report.HigherIsBetter({stage.Label("tiny"), "echo", rate.ours, rate.baseline, "1/s", 0.7});
+  report.HigherIsBetter({fixture.Label("tiny"), "echo", rate.ours, rate.baseline, "1/s", 0.7});
 }
 
-void Streams(Stage& stage, const Reporter& report) {
+void Streams(BenchFixture& fixture, const Reporter& report) {
   for (const std::string name : {"tiny", "rows"}) {
-    Ours ours(stage, name, kClients, kPipelined);
-    const Echoes echoes(stage, name, kClients, {Mode::kPipelined, kMessagesInFlight, 0, kRound});
+    Ours ours(fixture, name, kClients, kPipelined);
+    const Echoes echoes(fixture, name, kClients, {Mode::kPipelined, kMessagesInFlight, 0, kRound});
     const Pair rate = Interleave(
         kRounds, [&] { return ours.Run().per_second(); },
         [&] { return echoes.Run().per_second() * kPerMessage; });
-    report.HigherIsBetter({stage.Label(name), "echo", rate.ours, rate.baseline, "1/s", 0.75});
+    report.HigherIsBetter({fixture.Label(name), "echo", rate.ours, rate.baseline, "1/s", 0.75});
   }
 }
 
-void Peers(Stage& stage, const Reporter& report) {
+void Peers(BenchFixture& fixture, const Reporter& report) {
   for (const std::string name : {"tiny", "rows"}) {
-    const PeerFigure best = stage.BestPeerRate(name);
-    Ours ours(stage, name, kClients, kPipelined);
+    const PeerFigure best = fixture.BestPeerRate(name);
+    Ours ours(fixture, name, kClients, kPipelined);
     const auto rate = [&] { return ours.Run().per_second(); };
     report.HigherIsBetter(
-        {stage.Label(name), best.peer, Median({rate(), rate(), rate()}), best.value, "1/s", 40});
+        {fixture.Label(name), best.peer, Median({rate(), rate(), rate()}), best.value, "1/s", 40});
   }
 }
 
-void Merging(Stage& stage, const Reporter& report) {
-  stage.RequireGpu();
-  InProcess local(stage.workload("rows"));
-  Ours ours(stage, "rows", kClients, kPipelined);
+void Merging(BenchFixture& fixture, const Reporter& report) {
+  fixture.RequireGpu();
+  InProcess local(fixture.workload("rows"));
+  Ours ours(fixture, "rows", kClients, kPipelined);
   const Pair rate = Interleave(
       kRounds, [&] { return ours.Run().per_second(); },
       [&] { return 1 / local.SecondsPerResidentProduct(2000); });
-  report.HigherIsBetter({stage.Label("rows"), "cuBLASLt in-process, a row at a time", rate.ours,
+  report.HigherIsBetter({fixture.Label("rows"), "cuBLASLt in-process, a row at a time", rate.ours,
                          rate.baseline, "1/s", 3.5});
 }
 
-void Resident(Stage& stage, const Reporter& report) {
-  stage.RequireGpu();
-  InProcess local(stage.workload("huge"));
-  Ours ours(stage, "huge", 1, {Mode::kPipelined, 8, 0, Seconds(0.5)});
+void Resident(BenchFixture& fixture, const Reporter& report) {
+  fixture.RequireGpu();
+  InProcess local(fixture.workload("huge"));
+  Ours ours(fixture, "huge", 1, {Mode::kPipelined, 8, 0, Seconds(0.5)});
   // Both sides run for as long, because the GPU's clock falls as it heats.
   const auto count = static_cast<int>(ours.Run().latencies.size());
   const Pair rate = Interleave(
       kRounds, [&] { return ours.Run().per_second(); },
       [&] { return 1 / local.SecondsPerResidentProduct(count); });
   Require(ours.load().CountWrongResidentResults() == 0, "a resident result is wrong");
-  const auto [m, n, k] = stage.workload("huge").shape();
+  const auto [m, n, k] = fixture.workload("huge").shape();
   const double teraflop = 2e-12 * static_cast<double>(m * n * k);
-  report.HigherIsBetter({stage.Label("huge"), "cuBLASLt in-process", rate.ours * teraflop,
+  report.HigherIsBetter({fixture.Label("huge"), "cuBLASLt in-process", rate.ours * teraflop,
                          rate.baseline * teraflop, "TFLOP/s", 0.97});
 }
 
-void HostMemory(Stage& stage, const Reporter& report) {
+void HostMemory(BenchFixture& fixture, const Reporter& report) {
   // 1.5 MiB a call, and 6 GiB of them on offer at any time.
   const load::Workload workload({512, 512, 512});
-  const ProductLoad flood(workload, Residence::kNone, kClients, stage.options());
-  const Plan plan = {Mode::kPipelined, static_cast<int>(512 / stage.shrink()), 0, Seconds(1)};
+  const ProductLoad flood(workload, Residence::kNone, kClients, fixture.options());
+  const Plan plan = {Mode::kPipelined, static_cast<int>(512 / fixture.shrink()), 0, Seconds(1)};
   auto running = std::async(std::launch::async, [&] { return flood.Run(plan); });
   int64_t peak = 0;
   while (running.wait_for(std::chrono::milliseconds(20)) == std::future_status::timeout) {
-    peak = std::max(peak, stage.server().RssBytes());
+    peak = std::max(peak, fixture.server().RssBytes());
   }
   Measurement measured = running.get();
   measured.failures.erase(ErrorCode::kResourceExhausted);  // Refusing is how it stays in bounds.
   Checked(measured);
-  peak = std::max(peak, stage.server().PeakRssBytes());
+  peak = std::max(peak, fixture.server().PeakRssBytes());
   Require(peak > 0, "the server's memory cannot be read here");
 
-  const auto pinned = stage.server().Metric("gemmd_pinned_bytes");
+  const auto pinned = fixture.server().Metric("gemmd_pinned_bytes");
   Require(pinned.ok(), pinned.status().ToString());
-  const ServerLimits limits = Client(stage.options()).GetServerInfo().limits;
+  const ServerLimits limits = Client(fixture.options()).GetServerInfo().limits;
   const double bound = *pinned + static_cast<double>(limits.max_queued_bytes) + 0x1p30;
   report.LowerIsBetter({"peak resident set, flooded with 512x512x512",
                         "pinned pools + max_queued_bytes + 1 GiB",

@@ -10,8 +10,8 @@
 #include <utility>
 #include <vector>
 
-#include "client/cpp/channel.h"
-#include "client/cpp/cords.h"
+#include "client/cpp/transport/channel.h"
+#include "client/cpp/wire/cords.h"
 #include "echo.grpc.pb.h"
 
 namespace gemmd::bench {

@@ -5,8 +5,8 @@
 
 int main(int argc, char** argv) {
   namespace bench = gemmd::bench;
-  bench::Stage stage;
-  const auto staged = [&](auto run) { return std::bind_front(run, std::ref(stage)); };
+  bench::BenchFixture fixture;
+  const auto staged = [&](auto run) { return std::bind_front(run, std::ref(fixture)); };
   return bench::RunCases(argc, argv,
                          {{"service/latency", staged(bench::Latency)},
                           {"service/unary", staged(bench::Unary)},

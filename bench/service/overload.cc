@@ -5,7 +5,7 @@
 
 #include "bench/service/cases.h"
 #include "bench/service/timing.h"
-#include "client/cpp/channel.h"
+#include "client/cpp/transport/channel.h"
 #include "client/load/products.h"
 #include "gemmd/v1/service.grpc.pb.h"
 
@@ -66,9 +66,9 @@ double InTimePerSecond(Measurement measured) {
 
 }  // namespace
 
-void Overload(Stage& stage, const Reporter& report) {
-  const load::Workload& workload = stage.workload("large");
-  Client client(stage.options());
+void Overload(BenchFixture& fixture, const Reporter& report) {
+  const load::Workload& workload = fixture.workload("large");
+  Client client(fixture.options());
   const Buffer a = client.Put(workload.a(0));
   const Buffer b = client.Put(workload.b());
   std::vector<Buffer> results;
@@ -83,11 +83,11 @@ void Overload(Stage& stage, const Reporter& report) {
   load::Callers callers;
   for (int i = 0; i < kClients; ++i) {
     std::ranges::rotate(requests, requests.begin() + kResults / kClients);
-    callers.push_back(std::make_unique<OnceCaller>(stage.server().address(), requests));
+    callers.push_back(std::make_unique<OnceCaller>(fixture.server().address(), requests));
     callers.back()->Call(0);  // Connects.
   }
 
-  const load::ProductLoad closed_loop(workload, load::Residence::kAll, 2, stage.options());
+  const load::ProductLoad closed_loop(workload, load::Residence::kAll, 2, fixture.options());
   const auto peak = [&] {
     const Measurement measured = closed_loop.Run({Mode::kPipelined, 16, 0, kRound});
     Require(measured.failures.empty(), measured.first_failure);
@@ -101,7 +101,7 @@ void Overload(Stage& stage, const Reporter& report) {
     Require(workload.IsProduct(0, client.Fetch(result.matrix).bytes().As<std::byte>()),
             "a result is wrong");
   }
-  report.HigherIsBetter({stage.Label("large") + ", resident, at 3x the peak", "gemmd's own peak",
+  report.HigherIsBetter({fixture.Label("large") + ", resident, at 3x the peak", "gemmd's own peak",
                          rate.ours, rate.baseline, "1/s", 0.9});
 }
 

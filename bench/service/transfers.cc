@@ -72,9 +72,9 @@ void ReportTenfold(const Reporter& report, const std::string& shape, int64_t siz
 }
 
 // Row sums of a host matrix, which at full size is over 4 GiB.
-void ScaleBytes(Stage& stage, Client& client, const Reporter& report) {
+void ScaleBytes(BenchFixture& fixture, Client& client, const Reporter& report) {
   constexpr int64_t kCols = 4096;
-  const int64_t tenth = 27'000 / stage.shrink();
+  const int64_t tenth = 27'000 / fixture.shrink();
   const auto value_in = [](int64_t row) { return static_cast<float>(row % 1021); };
   const Filled<float> a(10 * tenth * kCols, [&](int64_t i) { return value_in(i / kCols); });
   const Matrix ones = Matrix::Own(kCols, 1, std::vector<float>(kCols, 1));
@@ -112,29 +112,29 @@ void ScaleEntries(Client& client, const Reporter& report) {
 
 }  // namespace
 
-void Large(Stage& stage, const Reporter& report) {
-  const load::Workload& workload = stage.workload("large");
-  Client client(stage.options());
+void Large(BenchFixture& fixture, const Reporter& report) {
+  const load::Workload& workload = fixture.workload("large");
+  Client client(fixture.options());
   std::vector<std::byte> d(workload.result_bytes());
   const Gemm product = {
       .a = workload.a(0), .b = workload.b(), .output = {.destination = ToHost{d}}};
   std::vector<double> times(21);
   for (double& time : times) time = TimeProduct(client, product, workload, d);
   std::fprintf(stderr, "  gemmd takes %.2f ms\n", Median(times) * 1e3);
-  const PeerFigure best = stage.BestPeerLatency("large");
+  const PeerFigure best = fixture.BestPeerLatency("large");
   report.LowerIsBetter(
-      {stage.Label("large"), best.peer, Median(times) * 1e3, best.value * 1e3, "ms", 3});
+      {fixture.Label("large"), best.peer, Median(times) * 1e3, best.value * 1e3, "ms", 3});
 }
 
-void SharedMemory(Stage& stage, const Reporter& report) {
-  const load::Workload& workload = stage.workload("large");
-  Client client(stage.options());
+void SharedMemory(BenchFixture& fixture, const Reporter& report) {
+  const load::Workload& workload = fixture.workload("large");
+  Client client(fixture.options());
   const SharedBlock d = client.AllocateShared(workload.result_bytes());
   const Gemm product = {.a = CopyToSharedMemory(client, workload.a(0)),
                         .b = CopyToSharedMemory(client, workload.b()),
                         .output = {.destination = d.ref}};
   TimeProduct(client, product, workload, d.memory);
-  stage.RequireGpu();
+  fixture.RequireGpu();
   InProcess local(workload);
   // Several in a row, because the GPU takes time to switch between processes.
   const auto median_of_some = [](const auto& seconds) {
@@ -143,17 +143,17 @@ void SharedMemory(Stage& stage, const Reporter& report) {
   const Pair time = Interleave(
       6, median_of_some([&] { return TimeProduct(client, product, workload, d.memory); }),
       median_of_some([&] { return local.SecondsWithCopies(); }));
-  report.LowerIsBetter({stage.Label("large"), "pinned copies and cuBLASLt, in-process",
+  report.LowerIsBetter({fixture.Label("large"), "pinned copies and cuBLASLt, in-process",
                         time.ours * 1e3, time.baseline * 1e3, "ms", 0.6});
 }
 
-void Upload(Stage& stage, const Reporter& report) {
-  const int64_t bytes = (int64_t{4} << 30) / stage.shrink();
+void Upload(BenchFixture& fixture, const Reporter& report) {
+  const int64_t bytes = (int64_t{4} << 30) / fixture.shrink();
   const Filled<uint64_t> source(bytes / 8, [](uint64_t i) { return i * 0x9e3779b97f4a7c15; });
   const Filled<uint64_t> copy(bytes / 8, [](uint64_t /*i*/) { return 0; });
-  Client client(stage.options());
+  Client client(fixture.options());
   const Buffer buffer = client.CreateBuffer({.bytes = bytes});
-  const EchoChunks echo(stage.echo());
+  const EchoChunks echo(fixture.echo());
   const auto compare = [&](const std::string& direction, const auto& ours, const auto& baseline) {
     const Pair time =
         Interleave(3, [&] { return SecondsOf(ours); }, [&] { return SecondsOf(baseline); });
@@ -179,10 +179,10 @@ void Upload(Stage& stage, const Reporter& report) {
       [&] { echo.Receive(copy.memory()); }));
 }
 
-void Scaling(Stage& stage, const Reporter& report) {
-  Client client(stage.options());
+void Scaling(BenchFixture& fixture, const Reporter& report) {
+  Client client(fixture.options());
   ScaleEntries(client, report);
-  ScaleBytes(stage, client, report);
+  ScaleBytes(fixture, client, report);
 }
 
 }  // namespace gemmd::bench

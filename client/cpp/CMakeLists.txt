@@ -1,8 +1,11 @@
 # The client library. Its public headers, under include/, need only the standard library.
 add_library(gemmd_client SHARED
-  addresses.cc catalog.cc client.cc connection.cc credentials.cc decode.cc encode.cc fleet.cc
-  instance.cc leases.cc pipeline.cc retry.cc router.cc shared_memory.cc staging.cc stream.cc
-  thread_pool.cc transfer.cc values.cc)
+  client.cc values.cc
+  replicas/catalog.cc replicas/fleet.cc replicas/instance.cc replicas/leases.cc
+  replicas/pipeline.cc replicas/router.cc replicas/staging.cc
+  transport/addresses.cc transport/connection.cc transport/credentials.cc transport/retry.cc
+  transport/shared_memory.cc transport/stream.cc transport/thread_pool.cc transport/transfer.cc
+  wire/decode.cc wire/encode.cc)
 add_library(gemmd::client ALIAS gemmd_client)
 set_target_properties(gemmd_client PROPERTIES
   EXPORT_NAME client

@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <utility>
 
-#include "client/cpp/catalog.h"
-#include "client/cpp/decode.h"
-#include "client/cpp/encode.h"
-#include "client/cpp/instance.h"
-#include "client/cpp/pipeline.h"
-#include "client/cpp/router.h"
-#include "client/cpp/staging.h"
+#include "client/cpp/replicas/catalog.h"
+#include "client/cpp/replicas/instance.h"
+#include "client/cpp/replicas/pipeline.h"
+#include "client/cpp/replicas/router.h"
+#include "client/cpp/replicas/staging.h"
+#include "client/cpp/wire/decode.h"
+#include "client/cpp/wire/encode.h"
 
 namespace gemmd {
 namespace {

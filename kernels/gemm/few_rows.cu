@@ -12,14 +12,14 @@
 
 #include <cuda_pipeline_primitives.h>
 
-#include "common/element_math.h"
-#include "common/elements.h"
+#include "common/ops/element_math.h"
+#include "common/tensor/elements.h"
 #include "gemmd/kernels/few_rows_gemm.h"
+#include "kernels/device/grid.cuh"
+#include "kernels/device/halves.cuh"
+#include "kernels/device/lanes.cuh"
+#include "kernels/device/loose_bytes.cuh"
 #include "kernels/gemm/forms.h"
-#include "kernels/grid.cuh"
-#include "kernels/halves.cuh"
-#include "kernels/lanes.cuh"
-#include "kernels/loose_bytes.cuh"
 
 namespace gemmd::kernels {
 namespace {
@@ -114,7 +114,7 @@ class Stretches {
 template <DataType kType, Recipe kRecipe, int kCols, int kRows>
 class Worker {
  public:
-  static constexpr bool kFp4 = kRecipe > Recipe::kMxfp8;
+  static constexpr bool kFp4 = HasFp4Elements(kRecipe);
   static constexpr int kLaneDepth = kFp4 ? 32 : 16;
   static constexpr int kTurnDepth = 4 * kLaneDepth;
   static constexpr int kLaneCols = kCols / 8;
@@ -391,7 +391,7 @@ bool FewRowsGemmTakes(const ops::Arithmetic<Tensor>& arithmetic,
       product.batch() * CeilDiv(product.m(), kMostRows) * CeilDiv(product.n(), 32);
   return fits && product.k() > 0 && product.k() <= 1 << 30 && blocks <= 1 << 30 &&
          !product.a.quantized() && IsHalf(rows.type) &&
-         type == (weights.recipe > Recipe::kMxfp8 ? kF4E2M1 : kF8E4M3) &&
+         type == (HasFp4Elements(weights.recipe) ? kF4E2M1 : kF8E4M3) &&
          product.k() % (128 / BitsOf(type)) == 0 && HasAlignedRows(rows) &&
          HasAlignedRows(weights.elements) && weights.elements.row_stride <= 1 << 24 &&
          ScalesFit(weights, rows.type);

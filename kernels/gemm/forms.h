@@ -39,8 +39,7 @@ inline ops::Product<Tensor> WithRowMajorResult(const ops::Product<Tensor>& produ
 // Whether each scale of a matrix of lines x k covers a whole stretch of k in the lines that it
 // covers at all.
 constexpr bool HasScalesAlongK(const ScaledTensor& matrix) {
-  return !matrix.columnwise || matrix.recipe <= Recipe::kPerTensor ||
-         matrix.recipe == Recipe::kBlock2d;
+  return !matrix.columnwise || IsUniform(matrix.recipe) || matrix.recipe == Recipe::kBlock2d;
 }
 
 // The scales of such a matrix with a row for each group of lines, and a column for each stretch.

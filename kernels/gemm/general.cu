@@ -5,11 +5,11 @@
 //         finished tile goes through shared memory again, so that stores follow D's order too.
 // Edges:  elements outside an operand load as 0, and those outside D are not stored.
 #include "gemmd/kernels/general_gemm.h"
-#include "kernels/finish.cuh"
+#include "kernels/device/finish.cuh"
+#include "kernels/device/grid.cuh"
+#include "kernels/device/runs.cuh"
 #include "kernels/gemm/forms.h"
 #include "kernels/gemm/marked_bands.h"
-#include "kernels/grid.cuh"
-#include "kernels/runs.cuh"
 
 namespace gemmd::kernels {
 namespace {

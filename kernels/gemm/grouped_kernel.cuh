@@ -10,9 +10,9 @@
 // Edges:  a tile may load rows of the next group, whose results are not stored.
 #pragma once
 
+#include "kernels/device/halves.cuh"
 #include "kernels/gemm/grouped_tiles.cuh"
 #include "kernels/gemm/hopper.cuh"
-#include "kernels/halves.cuh"
 
 namespace gemmd::kernels::grouped {
 

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "kernels/grid.cuh"
+#include "kernels/device/grid.cuh"
 
 namespace gemmd::kernels::grouped {
 

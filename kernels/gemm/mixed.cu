@@ -10,13 +10,13 @@
 
 #include <cuda_pipeline_primitives.h>
 
-#include "common/element_math.h"
+#include "common/ops/element_math.h"
 #include "gemmd/kernels/mixed_gemm.h"
+#include "kernels/device/grid.cuh"
+#include "kernels/device/halves.cuh"
+#include "kernels/device/lanes.cuh"
+#include "kernels/device/loose_bytes.cuh"
 #include "kernels/gemm/forms.h"
-#include "kernels/grid.cuh"
-#include "kernels/halves.cuh"
-#include "kernels/lanes.cuh"
-#include "kernels/loose_bytes.cuh"
 
 namespace gemmd::kernels {
 namespace {

@@ -8,11 +8,11 @@
 //           than the value. The first pass marks the bands that hold one, and the general kernel
 //           computes their tiles.
 #include "gemmd/kernels/split_gemm.h"
-#include "kernels/finish.cuh"
+#include "kernels/device/finish.cuh"
+#include "kernels/device/halves.cuh"
 #include "kernels/gemm/forms.h"
 #include "kernels/gemm/hopper.cuh"
 #include "kernels/gemm/marked_bands.h"
-#include "kernels/halves.cuh"
 
 namespace gemmd::kernels {
 namespace {

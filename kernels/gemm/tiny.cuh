@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "common/element_math.h"
+#include "common/ops/element_math.h"
 #include "gemmd/ops.h"
 
 namespace gemmd::kernels::tiny {

@@ -8,8 +8,8 @@
 
 #include <cuda_pipeline_primitives.h>
 
+#include "kernels/device/grid.cuh"
 #include "kernels/gemm/tiny.cuh"
-#include "kernels/grid.cuh"
 
 namespace gemmd::kernels::tiny {
 namespace {

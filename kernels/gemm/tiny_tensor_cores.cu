@@ -7,10 +7,10 @@
 //         transposed.
 #include <bit>
 
+#include "kernels/device/grid.cuh"
+#include "kernels/device/halves.cuh"
+#include "kernels/device/lanes.cuh"
 #include "kernels/gemm/tiny.cuh"
-#include "kernels/grid.cuh"
-#include "kernels/halves.cuh"
-#include "kernels/lanes.cuh"
 
 namespace gemmd::kernels::tiny {
 namespace {

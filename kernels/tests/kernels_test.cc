@@ -89,7 +89,7 @@ ops::Arithmetic<Tensor> ArithmeticOf(DataType type) {
 // Lines run along the contiguous axis. `make` gives each part its memory.
 template <typename Make>
 ScaledTensor ScaledOf(const Form& form, Recipe recipe, Make make) {
-  ScaledTensor matrix = {make(form.Of(recipe > Recipe::kMxfp8 ? kF4E2M1 : kF8E4M3), form.skew),
+  ScaledTensor matrix = {make(form.Of(HasFp4Elements(recipe) ? kF4E2M1 : kF8E4M3), form.skew),
                          recipe, form.column_major, HasByteScales(recipe) && form.batch == 2};
   Layout scales = matrix.swizzled ? ops::TiledLayout(recipe, matrix.lines(), matrix.depth())
                                   : ops::PaddedCompactLayout(
@@ -209,7 +209,7 @@ TEST_F(KernelTest, AmaxAndQuantize) {
             return mirror.Output(layout, skew);
           })};
       const Recipe grouping = recipe == Recipe::kNvfp4 ? Recipe::kPerTensor : recipe;
-      if (grouping <= Recipe::kPerLine || grouping == Recipe::kBlock2d) {
+      if (!HasBlocks(grouping) || grouping == Recipe::kBlock2d) {
         const ScaleShape shape = ScaleShapeOf(grouping, op.output.lines(), op.output.depth());
         op.amax = mirror.Output(Layout::RowMajor(kF32, shape.lines, shape.blocks, form.batch));
         Check(mirror, ops::Amax<Tensor>{

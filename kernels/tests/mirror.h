@@ -12,7 +12,7 @@
 #include <cuda_runtime_api.h>
 #include <gtest/gtest.h>
 
-#include "common/elements.h"
+#include "common/tensor/elements.h"
 
 namespace gemmd::kernels {
 

@@ -56,7 +56,7 @@ inline ops::Arithmetic<Tensor> ArithmeticFor(DataType type, bool with_c) {
 inline ScaledTensor NarrowLines(Mirror& mirror, Recipe recipe, int64_t lines, int64_t k,
                                 bool swizzled = false, int64_t batch = 1) {
   ScaledTensor matrix = {.recipe = recipe, .swizzled = swizzled};
-  if (recipe > Recipe::kMxfp8) {
+  if (HasFp4Elements(recipe)) {
     matrix.elements = {
         Layout::RowMajor(DataType::kF4E2M1, lines, k, batch),
         mirror.Input(Layout::RowMajor(DataType::kU8, lines, k / 2, batch), 0, 0, 255).data};

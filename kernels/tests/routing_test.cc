@@ -3,7 +3,7 @@
 
 #include <gmock/gmock.h>
 
-#include "common/routing.h"
+#include "common/ops/routing.h"
 #include "kernels/tests/huge_tensor.h"
 #include "kernels/tests/kernel_test.h"
 #include "server/backend/cpu/cpu_ops.h"

@@ -10,7 +10,7 @@
 #include <absl/log/log.h>
 
 #include "common/files/descriptor.h"
-#include "server/program/errors.h"
+#include "server/base/errors.h"
 
 namespace gemmd::server {
 namespace {

@@ -10,8 +10,8 @@
 #include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
 
+#include "server/base/memory.h"
 #include "server/program/cost.h"
-#include "server/program/memory.h"
 #include "server/program/program.h"
 
 namespace gemmd::server {

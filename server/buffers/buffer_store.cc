@@ -7,7 +7,7 @@
 #include <absl/log/check.h>
 #include <absl/strings/escaping.h>
 
-#include "server/program/errors.h"
+#include "server/base/errors.h"
 
 namespace gemmd::server {
 namespace {

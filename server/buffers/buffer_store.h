@@ -20,8 +20,8 @@
 #include <absl/synchronization/mutex.h>
 #include <absl/time/clock_interface.h>
 
-#include "server/program/memory.h"
-#include "server/program/packing.h"
+#include "server/base/memory.h"
+#include "server/program/nested_storage.h"
 #include "server/program/view.h"
 
 namespace gemmd::server {
@@ -35,7 +35,7 @@ struct BufferSpec {
   int64_t bytes = 0;
   std::optional<Operand> description;  // Its views are in slot 0.
   absl::Duration lease = absl::Minutes(10);
-  std::shared_ptr<const Packing> packing;  // Of the description's elements, if they have one.
+  std::shared_ptr<const NestedStorage> packing;  // Of the description's elements, if they have one.
 };
 
 // What a buffer was when it was looked up.

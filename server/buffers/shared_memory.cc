@@ -16,8 +16,8 @@
 
 #include <absl/time/clock.h>
 
-#include "server/program/errors.h"
-#include "server/program/fair_share.h"
+#include "server/base/errors.h"
+#include "server/base/fair_share.h"
 
 namespace gemmd::server {
 namespace {

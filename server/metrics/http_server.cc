@@ -5,7 +5,7 @@
 #include <absl/strings/numbers.h>
 #include <absl/strings/strip.h>
 
-#include "server/program/errors.h"
+#include "server/base/errors.h"
 
 namespace gemmd::server {
 

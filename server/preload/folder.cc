@@ -14,7 +14,7 @@
 
 #include "common/files/descriptor.h"
 #include "common/files/safetensors.h"
-#include "server/program/errors.h"
+#include "server/base/errors.h"
 
 namespace gemmd::server {
 namespace {

@@ -6,8 +6,8 @@
 #include <absl/log/log.h>
 #include <absl/time/clock.h>
 
-#include "common/numbers.h"
-#include "server/program/errors.h"
+#include "common/tensor/numbers.h"
+#include "server/base/errors.h"
 
 namespace gemmd::server {
 namespace {

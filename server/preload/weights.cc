@@ -8,7 +8,7 @@
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_join.h>
 
-#include "server/program/errors.h"
+#include "server/base/errors.h"
 
 namespace gemmd::server {
 namespace {

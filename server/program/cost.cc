@@ -5,7 +5,7 @@
 namespace gemmd::server {
 namespace {
 
-double RateOf(const Multiplying& work, const Speeds& speeds) {
+double RateOf(const GemmWork& work, const Speeds& speeds) {
   const DataType accumulator = work.accumulator;
   const int bits = std::max(BitsOf(work.a), BitsOf(work.b));
   if (IsInteger(accumulator)) return bits == 8 ? speeds.narrow_flops : speeds.integer_flops;
@@ -15,7 +15,7 @@ double RateOf(const Multiplying& work, const Speeds& speeds) {
 
 // Leaves `cost.own_seconds` out of `cost.seconds`.
 void AddStep(const Step& step, const Program& program, const Speeds& speeds, Cost& cost) {
-  const std::optional<Multiplying> work = MultiplyingIn(step.op);
+  const std::optional<GemmWork> work = GemmWorkOf(step.op);
   if (work) cost.own_seconds += work->flops / RateOf(*work, speeds);
   ForEachView(step.op, [&](const View& view, Access access) {
     const Memory* memory = program.slots[view.slot].memory.get();
@@ -31,10 +31,10 @@ void AddStep(const Step& step, const Program& program, const Speeds& speeds, Cos
 
 }  // namespace
 
-std::optional<Multiplying> MultiplyingIn(const Op& op) {
+std::optional<GemmWork> GemmWorkOf(const Op& op) {
   auto of = [](const Operand& a, const Operand& b, DataType accumulator, double multiply_adds) {
-    return Multiplying{a.elements.type, b.elements.type, accumulator,
-                       multiply_adds * (IsComplex(accumulator) ? 8 : 2)};
+    return GemmWork{a.elements.type, b.elements.type, accumulator,
+                    multiply_adds * (IsComplex(accumulator) ? 8 : 2)};
   };
   if (const auto* gemm = std::get_if<Gemm>(&op)) {
     double multiply_adds = 0;

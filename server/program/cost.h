@@ -31,12 +31,12 @@ Cost CostOf(const Program& program, const Speeds& speeds);
 double SecondsOf(const Step& step, const Program& program, const Speeds& speeds);
 
 // The products of one op.
-struct Multiplying {
+struct GemmWork {
   DataType a;
   DataType b;
   DataType accumulator;
   double flops;  // Real floating-point or integer operations.
 };
-std::optional<Multiplying> MultiplyingIn(const Op& op);
+std::optional<GemmWork> GemmWorkOf(const Op& op);
 
 }  // namespace gemmd::server

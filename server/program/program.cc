@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "server/program/errors.h"
+#include "server/base/errors.h"
 
 namespace gemmd::server {
 

@@ -19,7 +19,7 @@
 #include "gemmd/ops.h"
 #include "gemmd/routing_ops.h"
 #include "gemmd/scale_ops.h"
-#include "server/program/memory.h"
+#include "server/base/memory.h"
 #include "server/program/view.h"
 
 namespace gemmd::server {

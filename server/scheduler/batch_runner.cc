@@ -1,6 +1,6 @@
 #include "server/scheduler/batch_runner.h"
 
-#include "server/program/errors.h"
+#include "server/base/errors.h"
 
 namespace gemmd::server {
 

@@ -17,7 +17,7 @@ struct Entry;
 using EntryPtr = std::shared_ptr<Entry>;
 
 // One tenant's part of a FairQueue. All times are estimates.
-struct Line {
+struct TenantQueue {
   std::list<EntryPtr> ready;
   double waiting_seconds = 0;  // Of its jobs that have not started, ready or not.
   double served_seconds = 0;   // The line with the least goes next.
@@ -43,7 +43,7 @@ struct Entry : Hazards::Node {
   bool ripe = true;        // Has waited out the batch delay.
   bool stoppable = false;  // Could run again from the start if it were stopped halfway.
   std::atomic<bool> cancelled = false;
-  Line* line = nullptr;
+  TenantQueue* line = nullptr;
   std::list<EntryPtr>::iterator place;
 
   bool waiting() const { return state == State::kBlocked || state == State::kReady; }

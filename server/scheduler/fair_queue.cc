@@ -24,7 +24,7 @@ class Gatherer {
         seconds_left_(std::max(kBatchSeconds, first_.job.cost.seconds) -
                       first_.job.cost.own_seconds) {}
 
-  void LookThrough(const Line& line) {
+  void LookThrough(const TenantQueue& line) {
     for (const EntryPtr& entry : line.ready) {
       if (unseen_-- <= 0 || bytes_left_ < 0 || seconds_left_ < 0) return;
       if (entry.get() == &first_ || !entry->keys[way_].Matches(first_.keys[way_])) continue;
@@ -53,7 +53,7 @@ double FairQueue::Batch::seconds() const {
 }
 
 void FairQueue::Push(const EntryPtr& entry) {
-  Line& line = *entry->line;
+  TenantQueue& line = *entry->line;
   if (line.ready.empty()) {
     line.served_seconds = std::max(line.served_seconds, level_);
     active_.push_back(&line);
@@ -62,14 +62,14 @@ void FairQueue::Push(const EntryPtr& entry) {
 }
 
 void FairQueue::Erase(Entry& entry) {
-  Line& line = *entry.line;
+  TenantQueue& line = *entry.line;
   line.ready.erase(entry.place);
   if (line.ready.empty()) std::erase(active_, &line);
 }
 
-Line* FairQueue::Next() const {
-  Line* next = nullptr;
-  for (Line* line : active_) {
+TenantQueue* FairQueue::Next() const {
+  TenantQueue* next = nullptr;
+  for (TenantQueue* line : active_) {
     const Entry& first = *line->ready.front();
     if (!first.ripe || (first.is_marathon() && line->marathons >= most_marathons_)) continue;
     if (next == nullptr || line->served_seconds < next->served_seconds) next = line;
@@ -77,7 +77,7 @@ Line* FairQueue::Next() const {
   return next;
 }
 
-FairQueue::Batch FairQueue::Gather(Line& line) {
+FairQueue::Batch FairQueue::Gather(TenantQueue& line) {
   const Entry& first = *line.ready.front();
   Batch batch = {.entries = {line.ready.front()}, .is_marathon = first.is_marathon()};
   for (size_t way = 0; way < kMergings.size() && batch.entries.size() == 1; ++way) {
@@ -85,7 +85,7 @@ FairQueue::Batch FairQueue::Gather(Line& line) {
     batch.merging = kMergings[way];
     Gatherer gatherer(batch, way);
     gatherer.LookThrough(line);
-    for (const Line* other : active_) {
+    for (const TenantQueue* other : active_) {
       if (other != &line) gatherer.LookThrough(*other);
     }
   }
@@ -109,9 +109,9 @@ void FairQueue::Settle(const Batch& batch, double seconds) {
   for (const Charge& charge : batch.charges) charge.line->served_seconds += error * charge.seconds;
 }
 
-double FairQueue::SecondsAhead(const Line& line) const {
+double FairQueue::SecondsAhead(const TenantQueue& line) const {
   double seconds = line.waiting_seconds;
-  for (const Line* other : active_) {
+  for (const TenantQueue* other : active_) {
     if (other != &line) seconds += std::min(other->waiting_seconds, line.waiting_seconds);
   }
   return seconds;

@@ -16,7 +16,7 @@ class FairQueue {
  public:
   // What a batch took from one line, and was charged for in advance.
   struct Charge {
-    Line* line;
+    TenantQueue* line;
     double seconds;
   };
   struct Batch {
@@ -32,7 +32,7 @@ class FairQueue {
   explicit FairQueue(int most_marathons) : most_marathons_(most_marathons) {}
 
   // It lives as long as the queue.
-  Line& LineOf(const Tenant& tenant) { return lines_[tenant]; }
+  TenantQueue& LineOf(const Tenant& tenant) { return lines_[tenant]; }
 
   void Push(const EntryPtr& entry);
   void Erase(Entry& entry);
@@ -40,21 +40,21 @@ class FairQueue {
   // Any ready job, or null.
   EntryPtr Any() const { return active_.empty() ? nullptr : active_.front()->ready.front(); }
   // The line whose first job should run now, if any may.
-  Line* Next() const;
+  TenantQueue* Next() const;
   // The first job of Next(), and the ready jobs of any tenant that merge with it. They are still
   // to be erased.
-  Batch Gather(Line& line);
+  Batch Gather(TenantQueue& line);
   // Corrects the charges of a batch that has run.
   static void Settle(const Batch& batch, double seconds);
 
   // The estimated seconds of waiting work that would run before a job that joined `line` now.
-  double SecondsAhead(const Line& line) const;
+  double SecondsAhead(const TenantQueue& line) const;
 
  private:
   const int most_marathons_;
-  absl::node_hash_map<Tenant, Line> lines_;
-  std::vector<Line*> active_;  // Those with ready jobs.
-  double level_ = 0;           // How far the lines that went lately had been served.
+  absl::node_hash_map<Tenant, TenantQueue> lines_;
+  std::vector<TenantQueue*> active_;  // Those with ready jobs.
+  double level_ = 0;                  // How far the lines that went lately had been served.
 };
 
 }  // namespace gemmd::server

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <chrono>
 
-#include "server/program/errors.h"
-#include "server/program/fair_share.h"
+#include "server/base/errors.h"
+#include "server/base/fair_share.h"
 #include "server/scheduler/batch_runner.h"
 
 namespace gemmd::server {
@@ -112,7 +112,7 @@ absl::Duration Scheduler::RetryDelay(const Tenant& tenant) {
 }
 
 absl::Duration Scheduler::WaitOf(const Tenant& tenant) {
-  return std::max(pace_.TimeFor(long_jobs_.SecondsAhead(long_jobs_.LineOf(tenant))),
+  return std::max(calibration_.TimeFor(long_jobs_.SecondsAhead(long_jobs_.LineOf(tenant))),
                   absl::Seconds(short_jobs_.SecondsAhead(short_jobs_.LineOf(tenant))));
 }
 
@@ -201,7 +201,7 @@ absl::Status Scheduler::CheckRoom(const Entry& entry, absl::Time now) {
   // Short jobs merge, so their estimates do not add up to a wait.
   if (!entry.is_long() || job.deadline == absl::InfiniteFuture()) return absl::OkStatus();
   const double ahead = long_jobs_.SecondsAhead(*entry.line);
-  const absl::Duration needed = pace_.TimeFor(ahead + job.cost.seconds);
+  const absl::Duration needed = calibration_.TimeFor(ahead + job.cost.seconds);
   if (ahead < job.cost.seconds / 2 || needed <= (job.deadline - now) * kDeadlineMargin) {
     return absl::OkStatus();
   }
@@ -288,7 +288,7 @@ void Scheduler::Finish(std::span<const EntryPtr> entries) {
 FairQueue* Scheduler::QueueFor(const Worker& worker) {
   if (worker.takes_long && long_jobs_.Next() != nullptr) return &long_jobs_;
   // Beside a long job, only the urgent lane's kernels get onto the device promptly.
-  const bool leave_to_urgent_lane = worker.takes_long && pace_.running() > 0;
+  const bool leave_to_urgent_lane = worker.takes_long && calibration_.running() > 0;
   return short_jobs_.Next() != nullptr && !leave_to_urgent_lane ? &short_jobs_ : nullptr;
 }
 
@@ -333,14 +333,14 @@ void Scheduler::Work(Worker& worker) {
     for (const EntryPtr& entry : batch.entries) Withdraw(*entry);
     const bool is_long = queue == &long_jobs_;
     const absl::Time start = clock_.TimeNow();
-    const double begun = is_long ? pace_.Begin(start) : 0;
+    const double begun = is_long ? calibration_.Begin(start) : 0;
     WakeWorker();
     mutex_.unlock();
     RunOn(worker, batch);
     batch.entries.clear();
     mutex_.lock();
     const absl::Time end = clock_.TimeNow();
-    FairQueue::Settle(batch, is_long ? pace_.End(begun, batch.seconds(), end)
+    FairQueue::Settle(batch, is_long ? calibration_.End(begun, batch.seconds(), end)
                                      : absl::ToDoubleSeconds(end - start));
   }
 }

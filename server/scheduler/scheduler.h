@@ -18,7 +18,7 @@
 #include "server/scheduler/fair_queue.h"
 #include "server/scheduler/hazards.h"
 #include "server/scheduler/job.h"
-#include "server/scheduler/pace.h"
+#include "server/scheduler/run_time_calibration.h"
 #include "server/scheduler/watchdog.h"
 
 namespace gemmd::server {
@@ -117,8 +117,8 @@ class Scheduler {
   absl::flat_hash_map<Tenant, int64_t> links_;
   FairQueue short_jobs_;
   FairQueue long_jobs_;
-  Pace pace_;            // Of long jobs.
-  absl::Status closed_;  // Why no more jobs are taken.
+  RunTimeCalibration calibration_;  // Of long jobs.
+  absl::Status closed_;             // Why no more jobs are taken.
   absl::btree_map<AlarmKey, EntryPtr> alarms_;
   absl::Time next_alarm_ = absl::InfiniteFuture();
   uint64_t admitted_ = 0;

@@ -5,7 +5,7 @@
 
 #include <gtest/gtest.h>
 
-#include "server/program/errors.h"
+#include "server/base/errors.h"
 #include "tests/support/manual_clock.h"
 
 namespace gemmd::server {

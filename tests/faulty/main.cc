@@ -5,7 +5,7 @@
 
 #include "server/backend/cpu/cpu_backend.h"
 #include "server/backend/cuda/cuda_backend.h"
-#include "server/program/errors.h"
+#include "server/base/errors.h"
 #include "server/server.h"
 #include "tests/faulty/faults.h"
 #include "tests/support/wrapped_backend.h"

@@ -10,8 +10,8 @@
 #include <google/protobuf/text_format.h>
 
 #include "server/backend/cpu/cpu_backend.h"
-#include "server/rpc/decode_ops.h"
-#include "server/rpc/grpc_wire.h"
+#include "server/decode/decode_ops.h"
+#include "server/transport/grpc_wire.h"
 #include "tests/fuzz/seeded.h"
 #include "tests/planned/leftovers.h"
 #include "tests/planned/picky_oracle.h"

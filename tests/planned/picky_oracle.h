@@ -15,7 +15,7 @@ class PickyOracle final : public LtOracle {
       accepts = s.turn_a == LtShape::Turn::kTranspose && s.turn_b == LtShape::Turn::kNone &&
                 s.k % 16 == 0 && s.m % 4 == 0;
     }
-    if (s.recipe_a >= Recipe::kBlock1d) {
+    if (HasBlocks(s.recipe_a)) {
       accepts &= s.n % 4 == 0 && s.batch == 1 &&
                  (s.recipe_a == Recipe::kBlock1d || s.recipe_b == Recipe::kBlock1d);
     }

@@ -36,9 +36,8 @@ function(gemmd_copy name)
 endfunction()
 
 set(covered ${asan} -fsanitize=fuzzer-no-link)
-gemmd_copy(asan_programs OF gemmd_buffers gemmd_planner gemmd_program WITH ${covered})
-gemmd_copy(asan_decoders OF gemmd_rpc MATCHING "/(decode|geometry|operands|outputs|[a-z]+_wire)"
-  WITH ${covered})
+gemmd_copy(asan_programs OF gemmd_base gemmd_buffers gemmd_planner gemmd_program WITH ${covered})
+gemmd_copy(asan_decoders OF gemmd_decode WITH ${covered})
 gemmd_copy(asan_cpu OF gemmd_cpu WITH ${asan})
 gemmd_copy(asan_scheduler OF gemmd_batching gemmd_scheduler WITH ${asan})
 gemmd_copy(asan_parsers OF gemmd_auth gemmd_files gemmd_preload

@@ -1,7 +1,9 @@
 // Element formats. Usable from host and device code.
 #pragma once
 
+#include <bit>
 #include <cstdint>
+#include <iterator>
 #include <string_view>
 
 namespace gemmd {
@@ -25,13 +27,62 @@ enum class DataType : uint8_t {
   kC128,
 };
 
+enum class TypeKind : uint8_t { kWideFloat, kFp8, kOtherFloat, kInteger, kComplex };
+
+struct DataTypeInfo {
+  DataType type;
+  std::string_view name;
+  int bits;
+  TypeKind kind;
+};
+
+// A row for each type, in order.
+inline constexpr DataTypeInfo kDataTypes[] = {
+    {DataType::kF64, "f64", 64, TypeKind::kWideFloat},
+    {DataType::kF32, "f32", 32, TypeKind::kWideFloat},
+    {DataType::kF16, "f16", 16, TypeKind::kWideFloat},
+    {DataType::kBF16, "bf16", 16, TypeKind::kWideFloat},
+    {DataType::kF8E4M3, "f8_e4m3", 8, TypeKind::kFp8},
+    {DataType::kF8E5M2, "f8_e5m2", 8, TypeKind::kFp8},
+    {DataType::kF8E8M0, "f8_e8m0", 8, TypeKind::kOtherFloat},
+    {DataType::kF4E2M1, "f4_e2m1", 4, TypeKind::kOtherFloat},
+    {DataType::kI8, "i8", 8, TypeKind::kInteger},
+    {DataType::kI16, "i16", 16, TypeKind::kInteger},
+    {DataType::kI32, "i32", 32, TypeKind::kInteger},
+    {DataType::kI64, "i64", 64, TypeKind::kInteger},
+    {DataType::kU8, "u8", 8, TypeKind::kInteger},
+    {DataType::kC64, "c64", 64, TypeKind::kComplex},
+    {DataType::kC128, "c128", 128, TypeKind::kComplex},
+};
+
+namespace detail {
+
+// Device code cannot index the table, so each column is packed into one number when compiling.
+template <int kWidth, typename Column>
+constexpr uint64_t PackColumn(Column column) {
+  static_assert(kWidth * (std::size(kDataTypes) + 1) <= 64);
+  uint64_t packed = 0;
+  for (const DataTypeInfo& row : kDataTypes) {
+    packed |= static_cast<uint64_t>(column(row)) << (kWidth * static_cast<int>(row.type));
+  }
+  return packed;
+}
+
+template <TypeKind kKind>
+inline constexpr auto kTypesOfKind =
+    static_cast<uint32_t>(PackColumn<1>([](const DataTypeInfo& row) { return row.kind == kKind; }));
+inline constexpr uint64_t kLog2OfBits = PackColumn<3>(
+    [](const DataTypeInfo& row) { return std::countr_zero(static_cast<unsigned>(row.bits)); });
+
+template <TypeKind kKind>
+constexpr bool IsOfKind(DataType type) {
+  return (kTypesOfKind<kKind> >> static_cast<int>(type) & 1) != 0;
+}
+
+}  // namespace detail
+
 constexpr int BitsOf(DataType type) {
-  using enum DataType;
-  if (type == kC128) return 128;
-  if (type == kF64 || type == kI64 || type == kC64) return 64;
-  if (type == kF32 || type == kI32) return 32;
-  if (type == kF16 || type == kBF16 || type == kI16) return 16;
-  return type == kF4E2M1 ? 4 : 8;
+  return 1 << (detail::kLog2OfBits >> (3 * static_cast<int>(type)) & 7);
 }
 
 // The bytes that `count` adjacent elements occupy.
@@ -39,20 +90,15 @@ constexpr int64_t BytesOf(DataType type, int64_t count) {
   return type == DataType::kF4E2M1 ? (count + 1) / 2 : count * (BitsOf(type) / 8);
 }
 
-constexpr bool IsInteger(DataType type) { return type >= DataType::kI8 && type <= DataType::kU8; }
-constexpr bool IsComplex(DataType type) { return type >= DataType::kC64; }
-constexpr bool IsFp8(DataType type) {
-  return type == DataType::kF8E4M3 || type == DataType::kF8E5M2;
-}
+constexpr bool IsInteger(DataType type) { return detail::IsOfKind<TypeKind::kInteger>(type); }
+constexpr bool IsComplex(DataType type) { return detail::IsOfKind<TypeKind::kComplex>(type); }
+constexpr bool IsFp8(DataType type) { return detail::IsOfKind<TypeKind::kFp8>(type); }
 // F64, F32, F16 or BF16.
-constexpr bool IsWideFloat(DataType type) { return type <= DataType::kBF16; }
+constexpr bool IsWideFloat(DataType type) { return detail::IsOfKind<TypeKind::kWideFloat>(type); }
 
-// "f32", "bf16", "f8_e4m3", ...
+// "f32", "bf16", "f8_e4m3", ... Host code only.
 constexpr std::string_view NameOf(DataType type) {
-  constexpr std::string_view kNames[] = {"f64",     "f32",     "f16",     "bf16", "f8_e4m3",
-                                         "f8_e5m2", "f8_e8m0", "f4_e2m1", "i8",   "i16",
-                                         "i32",     "i64",     "u8",      "c64",  "c128"};
-  return kNames[static_cast<int>(type) - 1];
+  return kDataTypes[static_cast<int>(type) - 1].name;
 }
 
 }  // namespace gemmd

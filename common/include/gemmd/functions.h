@@ -25,6 +25,47 @@ enum class Function : uint8_t {
   kSilu,
 };
 
-constexpr bool IsBinary(Function function) { return function <= Function::kDivide; }
+// What a function takes beside real floating-point numbers.
+struct Domain {
+  bool integers;  // It takes integers to integers.
+  bool complex;   // It is defined for complex numbers.
+};
+
+constexpr Domain DomainOf(Activation activation) {
+  return {activation == Activation::kNone || activation == Activation::kRelu,
+          activation == Activation::kNone};
+}
+
+struct FunctionInfo {
+  int arguments;
+  Domain domain;
+  Activation activation = Activation::kNone;  // The one that computes it, if any does.
+};
+
+// A table, written as a switch so that the compiler asks for a row for each new function.
+constexpr FunctionInfo InfoOf(Function function) {
+  constexpr auto kOf = [](Activation same) { return FunctionInfo{1, DomainOf(same), same}; };
+  switch (function) {
+    case Function::kAdd:
+    case Function::kSubtract:
+    case Function::kMultiply:
+      return {2, {.integers = true, .complex = true}};
+    case Function::kDivide:
+      return {2, {.integers = false, .complex = true}};
+    case Function::kSqrt:
+      return {1, {.integers = false, .complex = false}};
+    case Function::kRelu:
+      return kOf(Activation::kRelu);
+    case Function::kGeluTanh:
+      return kOf(Activation::kGeluTanh);
+    case Function::kGeluErf:
+      return kOf(Activation::kGeluErf);
+    case Function::kSilu:
+      return kOf(Activation::kSilu);
+  }
+  return {};
+}
+
+constexpr bool IsBinary(Function function) { return InfoOf(function).arguments == 2; }
 
 }  // namespace gemmd

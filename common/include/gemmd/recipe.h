@@ -28,7 +28,19 @@ inline constexpr int kTileLines = 128;
 inline constexpr int kTileBlocks = 4;
 inline constexpr int kTileBytes = kTileLines * kTileBlocks;
 
-constexpr bool HasByteScales(Recipe recipe) { return recipe >= Recipe::kMxfp8; }
+constexpr bool HasByteScales(Recipe recipe) {
+  return recipe == Recipe::kMxfp8 || recipe == Recipe::kMxfp4 || recipe == Recipe::kNvfp4;
+}
+
+constexpr bool HasFp4Elements(Recipe recipe) {
+  return recipe == Recipe::kMxfp4 || recipe == Recipe::kNvfp4;
+}
+// Whether at most one scale applies to the whole matrix.
+constexpr bool IsUniform(Recipe recipe) {
+  return recipe == Recipe::kNone || recipe == Recipe::kPerTensor;
+}
+// Whether lines are cut into blocks, so that the scale changes along them.
+constexpr bool HasBlocks(Recipe recipe) { return !IsUniform(recipe) && recipe != Recipe::kPerLine; }
 
 constexpr DataType ScaleTypeOf(Recipe recipe) {
   if (recipe == Recipe::kNvfp4) return DataType::kF8E4M3;
@@ -44,7 +56,7 @@ constexpr int LineShift(Recipe recipe) {
   return recipe == Recipe::kBlock2d ? 7 : 0;
 }
 constexpr int DepthShift(Recipe recipe) {
-  if (recipe <= Recipe::kPerLine) return kWholeAxis;
+  if (!HasBlocks(recipe)) return kWholeAxis;
   if (recipe == Recipe::kNvfp4) return 4;
   return HasByteScales(recipe) ? 5 : 7;
 }

@@ -14,6 +14,11 @@ enum class ScaleMove : uint8_t {
   kBlock2dToMxfp8,
 };
 
+// Whether the move's input is F32 block scales rather than one-byte scales.
+constexpr bool ReadsFloats(ScaleMove move) {
+  return move == ScaleMove::kBlock1dToMxfp8 || move == ScaleMove::kBlock2dToMxfp8;
+}
+
 // The scales of one matrix, or of a strided batch. Both sides are lines x blocks.
 //
 // The tiled side is described as if it were padded and row-major. The compact side has any strides.

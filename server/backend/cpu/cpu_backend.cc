@@ -12,8 +12,8 @@
 
 #include "server/backend/cpu/cpu_ops.h"
 #include "server/backend/reply_bytes.h"
+#include "server/base/errors.h"
 #include "server/program/arena.h"
-#include "server/program/errors.h"
 #include "server/program/tiled_search.h"
 
 namespace gemmd::server {

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "common/elements.h"
+#include "common/tensor/elements.h"
 
 namespace gemmd::server::cpu {
 

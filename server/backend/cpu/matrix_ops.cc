@@ -3,7 +3,7 @@
 #include <utility>
 #include <vector>
 
-#include "common/element_math.h"
+#include "common/ops/element_math.h"
 #include "server/backend/cpu/cpu_ops.h"
 #include "server/backend/cpu/loops.h"
 

@@ -5,8 +5,8 @@
 
 #include <cblas.h>
 
-#include "common/element_math.h"
-#include "common/routing.h"
+#include "common/ops/element_math.h"
+#include "common/ops/routing.h"
 #include "server/backend/cpu/cpu_ops.h"
 #include "server/backend/cpu/loops.h"
 

@@ -3,7 +3,7 @@
 #include <utility>
 #include <vector>
 
-#include "common/routing.h"
+#include "common/ops/routing.h"
 #include "server/backend/cpu/cpu_ops.h"
 #include "server/backend/cpu/loops.h"
 

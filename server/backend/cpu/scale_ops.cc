@@ -2,7 +2,7 @@
 #include <cmath>
 #include <vector>
 
-#include "common/scale_math.h"
+#include "common/ops/scale_math.h"
 #include "server/backend/cpu/cpu_ops.h"
 #include "server/backend/cpu/loops.h"
 

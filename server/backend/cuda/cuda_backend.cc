@@ -2,8 +2,8 @@
 
 #include <atomic>
 
-#include "server/backend/cuda/cuda_lane.h"
-#include "server/backend/cuda/warm_up.h"
+#include "server/backend/cuda/run/cuda_lane.h"
+#include "server/backend/cuda/run/warm_up.h"
 
 namespace gemmd::server {
 namespace {

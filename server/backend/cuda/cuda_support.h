@@ -9,7 +9,7 @@
 #include <cublas_v2.h>
 #include <cuda_runtime_api.h>
 
-#include "server/program/errors.h"
+#include "server/base/errors.h"
 
 namespace gemmd::server {
 

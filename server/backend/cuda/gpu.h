@@ -4,10 +4,10 @@
 #include <absl/status/status.h>
 
 #include "server/backend/backend.h"
-#include "server/backend/cuda/cublas.h"
 #include "server/backend/cuda/cuda_support.h"
 #include "server/backend/cuda/plan/planner.h"
-#include "server/backend/cuda/reply_blocks.h"
+#include "server/backend/cuda/run/cublas.h"
+#include "server/backend/cuda/run/reply_blocks.h"
 
 namespace gemmd::server {
 

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <array>
 
-#include "server/backend/cuda/plan/draft.h"
+#include "server/backend/cuda/plan/plan_builder.h"
 #include "server/program/cost.h"
 
 namespace gemmd::server {
@@ -71,25 +71,25 @@ std::optional<std::array<Gemm, 2>> Halves(const Arithmetic& arithmetic, Product 
 // Whether a step would keep the GPU for more than about a tenth of a second. A program can be
 // cancelled, and is seen to be alive, only between steps.
 bool RunsLong(const Op& op, const Launch& launch) {
-  const std::optional<Multiplying> work = MultiplyingIn(op);
+  const std::optional<GemmWork> work = GemmWorkOf(op);
   if (!work) return false;
   if (launch.kernel == Launch::Kernel::kOurs) return work->flops > 0.5e12;
   return work->flops > (BitsOf(work->a) <= 16 ? 70e12 : 5e12);
 }
 
-void PlanProduct(Draft& draft, const Arithmetic& arithmetic, const Product& given) {
+void PlanProduct(PlanBuilder& plan, const Arithmetic& arithmetic, const Product& given) {
   const Product product = Folded(arithmetic, given);
-  const Draft::Mark mark = draft.mark();
-  if (std::ranges::none_of(kFamilies, [&](auto plan) { return plan(draft, arithmetic, product); }))
-    draft.Emit(Gemm{arithmetic, {product}});
-  if (draft.BytesSince(mark) <= kMostScratchBytes && !draft.AnySince(mark, RunsLong)) return;
+  const PlanBuilder::Mark mark = plan.mark();
+  if (std::ranges::none_of(kFamilies, [&](auto plan) { return plan(plan, arithmetic, product); }))
+    plan.Emit(Gemm{arithmetic, {product}});
+  if (plan.BytesSince(mark) <= kMostScratchBytes && !plan.AnySince(mark, RunsLong)) return;
   if (const auto halves = Halves(arithmetic, product)) {
-    draft.Rewind(mark);
-    for (const Gemm& half : *halves) PlanProduct(draft, half.arithmetic, half.products[0]);
+    plan.Rewind(mark);
+    for (const Gemm& half : *halves) PlanProduct(plan, half.arithmetic, half.products[0]);
   }
 }
 
-void PlanUnequalList(Draft& draft, const Gemm& gemm) {
+void PlanUnequalList(PlanBuilder& plan, const Gemm& gemm) {
   Gemm mixed = {gemm.arithmetic};
   Gemm small = {gemm.arithmetic};
   for (const Product& product : gemm.products) {
@@ -98,25 +98,24 @@ void PlanUnequalList(Draft& draft, const Gemm& gemm) {
     } else if (product.work() * product.batch() <= kListedWork && product.k() <= kListedDepth) {
       small.products.push_back(product);
     } else {
-      PlanProduct(draft, gemm.arithmetic, product);
+      PlanProduct(plan, gemm.arithmetic, product);
     }
   }
-  if (!mixed.products.empty()) draft.Emit(std::move(mixed), {Launch::Kernel::kMixed});
-  if (!small.products.empty()) draft.Emit(std::move(small));
+  if (!mixed.products.empty()) plan.Emit(std::move(mixed), {Launch::Kernel::kMixed});
+  if (!small.products.empty()) plan.Emit(std::move(small));
 }
 
 }  // namespace
 
-void PlanGemm(Draft& draft, const Gemm& gemm) {
-  if (gemm.products.size() == 1) return PlanProduct(draft, gemm.arithmetic, gemm.products[0]);
-  const Draft::Mark mark = draft.mark();
-  if (!PlanTinyList(draft, gemm) && !PlanWithCublasBatched(draft, gemm))
-    PlanUnequalList(draft, gemm);
-  if (!draft.AnySince(mark, RunsLong)) return;
-  draft.Rewind(mark);
+void PlanGemm(PlanBuilder& plan, const Gemm& gemm) {
+  if (gemm.products.size() == 1) return PlanProduct(plan, gemm.arithmetic, gemm.products[0]);
+  const PlanBuilder::Mark mark = plan.mark();
+  if (!PlanTinyList(plan, gemm) && !PlanWithCublasBatched(plan, gemm)) PlanUnequalList(plan, gemm);
+  if (!plan.AnySince(mark, RunsLong)) return;
+  plan.Rewind(mark);
   const auto middle = gemm.products.begin() + std::ssize(gemm.products) / 2;
-  PlanGemm(draft, {gemm.arithmetic, {gemm.products.begin(), middle}});
-  PlanGemm(draft, {gemm.arithmetic, {middle, gemm.products.end()}});
+  PlanGemm(plan, {gemm.arithmetic, {gemm.products.begin(), middle}});
+  PlanGemm(plan, {gemm.arithmetic, {middle, gemm.products.end()}});
 }
 
 }  // namespace gemmd::server

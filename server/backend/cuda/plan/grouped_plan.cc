@@ -5,8 +5,8 @@
 #include <cstring>
 
 #include "gemmd/kernels/grouped_gemm.h"
-#include "server/backend/cuda/plan/draft.h"
 #include "server/backend/cuda/plan/lt_method.h"
+#include "server/backend/cuda/plan/plan_builder.h"
 
 namespace gemmd::server {
 namespace {
@@ -18,39 +18,39 @@ bool TakenAsItIs(const GroupedGemm& gemm) {
   return kernels::GroupedGemmTakes(gemm.rows.Map(Unplaced), experts);
 }
 
-bool PlanOnHopper(Draft& draft, GroupedGemm gemm) {
-  if (draft.gpu().capability != 90 || !TakenAsItIs(gemm)) return false;
+bool PlanOnHopper(PlanBuilder& plan, GroupedGemm gemm) {
+  if (plan.gpu().capability != 90 || !TakenAsItIs(gemm)) return false;
   // The kernel reads one scale from each of many rows at a time.
   Operand& a = gemm.rows.a;
   if (a.recipe == Recipe::kBlock1d && a.scales.row_stride > 1) {
     const View scales = a.scales;
-    a.scales = draft.Temporary(Layout::ColumnMajor(scales.type, scales.rows, scales.cols));
-    draft.Emit(ops::Convert<View>{{scales}, a.scales});
+    a.scales = plan.Temporary(Layout::ColumnMajor(scales.type, scales.rows, scales.cols));
+    plan.Emit(ops::Convert<View>{{scales}, a.scales});
   }
-  draft.Emit(std::move(gemm), {Launch::Kernel::kGrouped});
+  plan.Emit(std::move(gemm), {Launch::Kernel::kGrouped});
   return true;
 }
 
 // Copies an operand of lines x k, decoded but for its multiplier, into aligned rows of `type`.
-Operand InAlignedRows(Draft& draft, Operand operand, DataType type) {
+Operand InAlignedRows(PlanBuilder& plan, Operand operand, DataType type) {
   const View multiplier = std::exchange(operand.multiplier, {});
   const View elements = operand.elements;
   View rows = elements;
   if (operand.quantized() || elements.type != type || elements.col_stride != 1 ||
       !IsVectorAligned(elements)) {
-    rows = Slice(draft.Temporary(Layout::RowMajor(type, elements.rows, RoundUp(elements.cols, 8),
-                                                  elements.batch)),
+    rows = Slice(plan.Temporary(Layout::RowMajor(type, elements.rows, RoundUp(elements.cols, 8),
+                                                 elements.batch)),
                  {0, elements.rows}, {0, elements.cols});
-    draft.Emit(ops::Convert<View>{operand, rows});
+    plan.Emit(ops::Convert<View>{operand, rows});
   }
   return {.elements = rows, .multiplier = multiplier};
 }
 
-bool PlanDecoded(Draft& draft, GroupedGemm gemm) {
+bool PlanDecoded(PlanBuilder& plan, GroupedGemm gemm) {
   Operand& a = gemm.rows.a;
   const Operand b = Transposed(gemm.experts[0].b);
   const int64_t groups = gemm.rows.offsets.cols - 1;
-  const auto methods = MethodsFor({.accumulator = gemm.rows.accumulator}, a, b, draft.gpu());
+  const auto methods = MethodsFor({.accumulator = gemm.rows.accumulator}, a, b, plan.gpu());
   // Scales that would come after the sums are not exact in 16 bits.
   auto decodes = [](const Operand& m) { return !m.quantized() || HasByteScales(m.recipe); };
   // With fewer rows than experts, decoding them all does not pay.
@@ -58,22 +58,22 @@ bool PlanDecoded(Draft& draft, GroupedGemm gemm) {
       a.multiplier || a.elements.rows < groups)
     return false;
   const DataType type = methods.back().a.type;
-  const Draft::Mark mark = draft.mark();
-  a = InAlignedRows(draft, a, type);
+  const PlanBuilder::Mark mark = plan.mark();
+  a = InAlignedRows(plan, a, type);
   for (auto& some : gemm.experts)
-    some.b = Transposed(InAlignedRows(draft, Transposed(some.b), type));
-  if (draft.BytesSince(mark) <= kMostScratchBytes && PlanOnHopper(draft, std::move(gemm)))
+    some.b = Transposed(InAlignedRows(plan, Transposed(some.b), type));
+  if (plan.BytesSince(mark) <= kMostScratchBytes && PlanOnHopper(plan, std::move(gemm)))
     return true;
-  draft.Rewind(mark);
+  plan.Rewind(mark);
   return false;
 }
 
-bool PlanAsList(Draft& draft, const GroupedGemm& gemm) {
+bool PlanAsList(PlanBuilder& plan, const GroupedGemm& gemm) {
   const ops::GroupedRows<View>& rows = gemm.rows;
-  const Slot& slot = draft.slot(rows.offsets);
+  const Slot& slot = plan.slot(rows.offsets);
   const Operand& a = rows.a;
   const bool cuts_anywhere =
-      a.recipe <= Recipe::kPerTensor || (!a.columnwise && !a.swizzled && LineShift(a.recipe) == 0);
+      IsUniform(a.recipe) || (!a.columnwise && !a.swizzled && LineShift(a.recipe) == 0);
   const bool whole_bytes = a.elements.type != DataType::kF4E2M1 || a.elements.row_stride % 2 == 0;
   if (rows.skip || !slot.upload || slot.memory || !cuts_anywhere || !whole_bytes) return false;
   std::vector<int64_t> offsets(rows.offsets.cols);
@@ -93,17 +93,17 @@ bool PlanAsList(Draft& draft, const GroupedGemm& gemm) {
            {.d = Slice(rows.d, range, cols)}});
     }
   }
-  if (!list.products.empty()) PlanGemm(draft, list);
+  if (!list.products.empty()) PlanGemm(plan, list);
   if (const Range rest = {offsets.back(), rows.d.rows - offsets.back()}; rest.count > 0)
-    draft.Emit(Gemm{list.arithmetic, {{.results = {.d = Slice(rows.d, rest, cols)}}}});
+    plan.Emit(Gemm{list.arithmetic, {{.results = {.d = Slice(rows.d, rest, cols)}}}});
   return true;
 }
 
 }  // namespace
 
-void PlanGroupedGemm(Draft& draft, const GroupedGemm& gemm) {
-  if (!PlanOnHopper(draft, gemm) && !PlanAsList(draft, gemm) && !PlanDecoded(draft, gemm))
-    draft.Emit(gemm);
+void PlanGroupedGemm(PlanBuilder& plan, const GroupedGemm& gemm) {
+  if (!PlanOnHopper(plan, gemm) && !PlanAsList(plan, gemm) && !PlanDecoded(plan, gemm))
+    plan.Emit(gemm);
 }
 
 }  // namespace gemmd::server

@@ -10,7 +10,7 @@ bool HasBlockScales(const Operand& m) {
   return m.recipe == Recipe::kBlock2d || (m.recipe == Recipe::kBlock1d && !m.columnwise);
 }
 Scaling PlainScaling(const Operand& m) {
-  return m.recipe <= Recipe::kPerTensor || HasLineScales(m) ? Scaling::kAfter : Scaling::kBefore;
+  return IsUniform(m.recipe) || HasLineScales(m) ? Scaling::kAfter : Scaling::kBefore;
 }
 
 // Whether a 16-bit float holds every value that would reach the tensor cores. An MX value has few

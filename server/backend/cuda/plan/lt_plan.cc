@@ -1,8 +1,8 @@
 // Plans around cuBLAS: [repack or decode A and B] -> the product -> [finish or copy D].
 #include <algorithm>
 
-#include "server/backend/cuda/plan/draft.h"
 #include "server/backend/cuda/plan/lt_method.h"
+#include "server/backend/cuda/plan/plan_builder.h"
 
 namespace gemmd::server {
 namespace {
@@ -29,9 +29,9 @@ class Attempt {
   };
 
   // `product` has a D that is best taken as column-major.
-  Attempt(Draft& draft, const Arithmetic& arithmetic, const Product& product,
+  Attempt(PlanBuilder& plan, const Arithmetic& arithmetic, const Product& product,
           const LtMethod& method)
-      : draft_(draft),
+      : plan_(plan),
         arithmetic_(arithmetic),
         product_(product),
         method_(method),
@@ -49,14 +49,14 @@ class Attempt {
   }
 
   bool Try(Ending ending) {
-    const Draft::Mark mark = draft_.mark();
+    const PlanBuilder::Mark mark = plan_.mark();
     if (Build(ending, mark)) return true;
-    draft_.Rewind(mark);
+    plan_.Rewind(mark);
     return false;
   }
 
  private:
-  bool Build(Ending ending, Draft::Mark mark) {
+  bool Build(Ending ending, PlanBuilder::Mark mark) {
     const ops::Results<View>& wanted = product_.results;
     const bool padded = m_ != product_.m() || n_ != product_.n();
     const bool reads_scalars = arithmetic_.alpha.matrix || arithmetic_.beta.matrix;
@@ -77,23 +77,22 @@ class Attempt {
     call.results = wanted;
     if (ending != Ending::kFused) {
       const DataType type = ending == Ending::kCopied ? wanted.d.type : method_.accumulator;
-      call.results = {.d = draft_.Temporary(Layout::ColumnMajor(type, m_, n_, product_.batch()))};
+      call.results = {.d = plan_.Temporary(Layout::ColumnMajor(type, m_, n_, product_.batch()))};
     }
 
     const bool small =
         product_.work() * product_.batch() < kSmallWork && product_.k() <= kSmallDepth;
-    if (small && (ending != Ending::kFused || draft_.StepsSince(mark) > 0)) return false;
+    if (small && (ending != Ending::kFused || plan_.StepsSince(mark) > 0)) return false;
     const std::optional<LtShape> shape = ShapeForLt(arithmetic, call);
-    const std::optional<LtAlgorithm> algorithm =
-        shape ? draft_.oracle().Find(*shape) : std::nullopt;
+    const std::optional<LtAlgorithm> algorithm = shape ? plan_.oracle().Find(*shape) : std::nullopt;
     if (!algorithm) return false;
-    draft_.Emit(Gemm{arithmetic, {call}}, {Launch::Kernel::kCublasLt, *shape, *algorithm,
-                                           /*tunable=*/!draft_.reproducible()});
+    plan_.Emit(Gemm{arithmetic, {call}}, {Launch::Kernel::kCublasLt, *shape, *algorithm,
+                                          /*tunable=*/!plan_.reproducible()});
 
     const View sums = Slice(call.results.d, {0, product_.m()}, {0, product_.n()});
-    if (ending == Ending::kCopied) draft_.Emit(ops::Convert<View>{{sums}, wanted.d});
+    if (ending == Ending::kCopied) plan_.Emit(ops::Convert<View>{{sums}, wanted.d});
     if (ending == Ending::kEpilogue)
-      draft_.Emit(ops::Epilogue<View>{arithmetic_, sums, factors_, wanted});
+      plan_.Emit(ops::Epilogue<View>{arithmetic_, sums, factors_, wanted});
     return true;
   }
 
@@ -110,16 +109,16 @@ class Attempt {
     if (method_.accumulator != DataType::kF32) return false;
 
     ops::Epilogue<View> fold = {.arithmetic = {.alpha = arithmetic_.alpha},
-                                .product = draft_.Constant(DataType::kF32, 1.0F)};
+                                .product = plan_.Constant(DataType::kF32, 1.0F)};
     for (size_t i = 0; i < factors_.size(); ++i) {
       if (factors_[i] && factors_[i].SpanBytes() != sizeof(float)) return false;
       fold.factors[i] = Slice(Member(factors_[i], 0), {0, 1}, {0, 1});
     }
-    fold.results.d = draft_.Temporary({DataType::kF32, 1, 1, 1});
-    draft_.Emit(fold);
+    fold.results.d = plan_.Temporary({DataType::kF32, 1, 1, 1});
+    plan_.Emit(fold);
     arithmetic.alpha = {.matrix = fold.results.d};
     arithmetic.beta = {
-        .matrix = draft_.Constant(DataType::kF32, static_cast<float>(arithmetic_.beta.real))};
+        .matrix = plan_.Constant(DataType::kF32, static_cast<float>(arithmetic_.beta.real))};
     return true;
   }
 
@@ -160,10 +159,10 @@ class Attempt {
     const bool along_k = method_.narrow || operand.elements.RunsAlongRows();
     const int64_t ld = RoundUp(along_k ? k_ : lines, 128 / BitsOf(type));
     const int64_t batch = operand.elements.batch;
-    const View packed = Slice(draft_.Temporary(along_k ? Layout::RowMajor(type, lines, ld, batch)
-                                                       : Layout::ColumnMajor(type, ld, k_, batch)),
+    const View packed = Slice(plan_.Temporary(along_k ? Layout::RowMajor(type, lines, ld, batch)
+                                                      : Layout::ColumnMajor(type, ld, k_, batch)),
                               {0, lines}, {0, k_});
-    draft_.Emit(ops::Convert<View>{operand, packed, conjugate});
+    plan_.Emit(ops::Convert<View>{operand, packed, conjugate});
     return Broadcast(packed, product_.batch(), lines, k_);
   }
 
@@ -181,10 +180,10 @@ class Attempt {
         (is_b ? product_.a : product_.b).recipe == Recipe::kBlock2d &&
         is_b == (product_.n() <= product_.m())) {
       constexpr uint8_t kOne = 0x38;
-      source = {Broadcast(draft_.Constant(DataType::kF8E4M3, kOne), 1, operand.elements.rows,
-                          real.blocks),
-                Recipe::kBlock1d,
-                /*columnwise=*/true, false, Transposed(source.elements)};
+      source = {
+          Broadcast(plan_.Constant(DataType::kF8E4M3, kOne), 1, operand.elements.rows, real.blocks),
+          Recipe::kBlock1d,
+          /*columnwise=*/true, false, Transposed(source.elements)};
       native.recipe = Recipe::kBlock1d;
     }
 
@@ -195,16 +194,16 @@ class Attempt {
     native.scales = {layout, source.elements.slot, source.elements.offset};
     const bool usable =
         !source.quantized() && native.scales.offset % 16 == 0 &&
-        native.scales.offset + layout.SpanBytes() <= draft_.slot(native.scales).bytes &&
+        native.scales.offset + layout.SpanBytes() <= plan_.slot(native.scales).bytes &&
         SameElements(Slice(native.scales, {0, real.lines}, {0, real.blocks}), source.elements);
     if (!usable) {
-      native.scales = draft_.Temporary(layout);
-      draft_.Emit(ops::Convert<View>{source, native.scales});
+      native.scales = plan_.Temporary(layout);
+      plan_.Emit(ops::Convert<View>{source, native.scales});
     }
     return native;
   }
 
-  Draft& draft_;
+  PlanBuilder& plan_;
   const Arithmetic& arithmetic_;
   const Product& product_;
   const LtMethod& method_;
@@ -219,19 +218,19 @@ Product ColumnMajorResult(const Product& product) {
   return product.results.d.RunsAlongRows() ? product.Transposed() : product;
 }
 
-bool PlanWithMethod(Draft& draft, const Arithmetic& arithmetic, const Product& product,
+bool PlanWithMethod(PlanBuilder& plan, const Arithmetic& arithmetic, const Product& product,
                     const LtMethod& method) {
   if (method.a.scaling != Scaling::kNative || product.batch() == 1) {
-    Attempt attempt(draft, arithmetic, product, method);
+    Attempt attempt(plan, arithmetic, product, method);
     using enum Attempt::Ending;
     return attempt.Try(kFused) || attempt.Try(kCopied) || attempt.Try(kEpilogue);
   }
   if (product.work() < kLeastWorkPerLaunch) return false;
-  const Draft::Mark mark = draft.mark();
+  const PlanBuilder::Mark mark = plan.mark();
   for (int64_t i = 0; i < product.batch(); ++i) {
     auto member = [i](const View& view, Access) { return Member(view, i); };
-    if (!PlanWithMethod(draft, arithmetic.Map(member), product.Map(member), method)) {
-      draft.Rewind(mark);
+    if (!PlanWithMethod(plan, arithmetic.Map(member), product.Map(member), method)) {
+      plan.Rewind(mark);
       return false;
     }
   }
@@ -240,15 +239,15 @@ bool PlanWithMethod(Draft& draft, const Arithmetic& arithmetic, const Product& p
 
 }  // namespace
 
-bool PlanWithLt(Draft& draft, const Arithmetic& arithmetic, const Product& given) {
+bool PlanWithLt(PlanBuilder& plan, const Arithmetic& arithmetic, const Product& given) {
   if (given.k() == 0) return false;
   const Product product = ColumnMajorResult(given);
   return std::ranges::any_of(
-      MethodsFor(arithmetic, product.a, Transposed(product.b), draft.gpu()),
-      [&](const LtMethod& method) { return PlanWithMethod(draft, arithmetic, product, method); });
+      MethodsFor(arithmetic, product.a, Transposed(product.b), plan.gpu()),
+      [&](const LtMethod& method) { return PlanWithMethod(plan, arithmetic, product, method); });
 }
 
-bool PlanWithCublasBatched(Draft& draft, const Gemm& gemm) {
+bool PlanWithCublasBatched(PlanBuilder& plan, const Gemm& gemm) {
   const Arithmetic& arithmetic = gemm.arithmetic;
   if (arithmetic.alpha.matrix || arithmetic.beta.matrix ||
       arithmetic.activation != Activation::kNone)
@@ -269,7 +268,7 @@ bool PlanWithCublasBatched(Draft& draft, const Gemm& gemm) {
     if (common.value_or(*shape) != *shape) return false;
     common = shape;
   }
-  draft.Emit(std::move(call), {Launch::Kernel::kCublasBatched, *common});
+  plan.Emit(std::move(call), {Launch::Kernel::kCublasBatched, *common});
   return true;
 }
 

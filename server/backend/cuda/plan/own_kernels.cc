@@ -5,7 +5,7 @@
 #include "gemmd/kernels/mixed_gemm.h"
 #include "gemmd/kernels/split_gemm.h"
 #include "gemmd/kernels/tiny_gemm.h"
-#include "server/backend/cuda/plan/draft.h"
+#include "server/backend/cuda/plan/plan_builder.h"
 
 namespace gemmd::server {
 namespace {
@@ -39,35 +39,35 @@ bool SuitsTiny(const Arithmetic& arithmetic, const Product& product, int64_t cou
          kernels::TinyGemmTakes(arithmetic.Map(Unplaced), product.Map(Unplaced));
 }
 
-bool TryFewRows(Draft& draft, const Arithmetic& arithmetic, Product product) {
+bool TryFewRows(PlanBuilder& plan, const Arithmetic& arithmetic, Product product) {
   const View rows = product.a.elements;
   if (product.m() > kMostFewRows || BitsOf(rows.type) != 16 ||
       BitsOf(product.b.elements.type) > 8 ||
       product.k() > std::max(kAnyDepth, kMostDepthPerColumn * product.n() * product.batch()))
     return false;
-  const Draft::Mark mark = draft.mark();
+  const PlanBuilder::Mark mark = plan.mark();
   if (rows.col_stride != 1 || !IsVectorAligned(rows)) {
     product.a.elements =
-        draft.Temporary(Layout::RowMajor(rows.type, rows.rows, rows.cols, rows.batch));
-    draft.Emit(ops::Convert<View>{{rows}, product.a.elements});
+        plan.Temporary(Layout::RowMajor(rows.type, rows.rows, rows.cols, rows.batch));
+    plan.Emit(ops::Convert<View>{{rows}, product.a.elements});
   }
   if (!kernels::FewRowsGemmTakes(arithmetic.Map(Unplaced), product.Map(Unplaced))) {
-    draft.Rewind(mark);
+    plan.Rewind(mark);
     return false;
   }
-  draft.Emit(Gemm{arithmetic, {product}}, {Launch::Kernel::kFewRows});
+  plan.Emit(Gemm{arithmetic, {product}}, {Launch::Kernel::kFewRows});
   return true;
 }
 
 }  // namespace
 
-bool PlanTiny(Draft& draft, const Arithmetic& arithmetic, const Product& product) {
+bool PlanTiny(PlanBuilder& plan, const Arithmetic& arithmetic, const Product& product) {
   if (!SuitsTiny(arithmetic, product, product.batch())) return false;
-  draft.Emit(Gemm{arithmetic, {product}}, {Launch::Kernel::kTiny});
+  plan.Emit(Gemm{arithmetic, {product}}, {Launch::Kernel::kTiny});
   return true;
 }
 
-bool PlanTinyList(Draft& draft, const Gemm& gemm) {
+bool PlanTinyList(PlanBuilder& plan, const Gemm& gemm) {
   const Product& first = gemm.products[0];
   auto alike = [&](const Product& other) {
     return SameLayout(other.a.elements, first.a.elements) && !other.a.quantized() &&
@@ -79,17 +79,17 @@ bool PlanTinyList(Draft& draft, const Gemm& gemm) {
   if (first.batch() > 1 || !SuitsTiny(gemm.arithmetic, first, std::ssize(gemm.products)) ||
       !std::ranges::all_of(gemm.products, alike))
     return false;
-  draft.Emit(gemm, {Launch::Kernel::kTiny});
+  plan.Emit(gemm, {Launch::Kernel::kTiny});
   return true;
 }
 
-bool PlanFewRows(Draft& draft, const Arithmetic& arithmetic, const Product& product) {
-  return draft.gpu().capability == 90 && (TryFewRows(draft, arithmetic, product) ||
-                                          TryFewRows(draft, arithmetic, product.Transposed()));
+bool PlanFewRows(PlanBuilder& plan, const Arithmetic& arithmetic, const Product& product) {
+  return plan.gpu().capability == 90 && (TryFewRows(plan, arithmetic, product) ||
+                                         TryFewRows(plan, arithmetic, product.Transposed()));
 }
 
-bool PlanSplit(Draft& draft, const Arithmetic& arithmetic, const Product& product) {
-  if (arithmetic.precision != Precision::kSplit || draft.gpu().capability != 90 ||
+bool PlanSplit(PlanBuilder& plan, const Arithmetic& arithmetic, const Product& product) {
+  if (arithmetic.precision != Precision::kSplit || plan.gpu().capability != 90 ||
       product.m() * product.n() < kLeastSplitResult ||
       std::min({product.m(), product.n(), product.k()}) < kLeastSplitSide)
     return false;
@@ -99,9 +99,9 @@ bool PlanSplit(Draft& draft, const Arithmetic& arithmetic, const Product& produc
     if (i == 0 &&
         !kernels::SplitGemmTakes(one.arithmetic.Map(Unplaced), one.products[0].Map(Unplaced)))
       return false;
-    draft.Emit(one, {.kernel = Launch::Kernel::kSplit,
-                     .workspace_bytes =
-                         kernels::SplitGemmWorkspaceBytes(product.m(), product.n(), product.k())});
+    plan.Emit(one, {.kernel = Launch::Kernel::kSplit,
+                    .workspace_bytes =
+                        kernels::SplitGemmWorkspaceBytes(product.m(), product.n(), product.k())});
   }
   return true;
 }

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "server/backend/cuda/plan/draft.h"
+#include "server/backend/cuda/plan/plan_builder.h"
 #include "server/program/tiled_search.h"
 
 namespace gemmd::server {
@@ -12,32 +12,32 @@ namespace {
 constexpr int64_t kLeastSegment = 16384;
 
 // A row is one thread block's work, so a few long rows are first searched in segments.
-void PlanTopK(Draft& draft, ops::TopK<View> op) {
+void PlanTopK(PlanBuilder& plan, ops::TopK<View> op) {
   const View input = op.input;
   const int64_t segments = std::min(input.cols / kLeastSegment,
-                                    4 * draft.gpu().multiprocessors / (input.batch * input.rows));
+                                    4 * plan.gpu().multiprocessors / (input.batch * input.rows));
   if (segments > 1) {
     ops::TopK<View> first = {.input = input, .labels = op.labels, .segments = segments};
     op.input = first.scores =
-        draft.Temporary(Layout::RowMajor(input.type, input.rows, segments * op.k(), input.batch));
-    op.labels = first.indices = draft.Temporary(
+        plan.Temporary(Layout::RowMajor(input.type, input.rows, segments * op.k(), input.batch));
+    op.labels = first.indices = plan.Temporary(
         Layout::RowMajor(DataType::kI64, input.rows, segments * op.k(), input.batch));
-    draft.Emit(first);
+    plan.Emit(first);
   }
-  draft.Emit(op);
+  plan.Emit(op);
 }
 
 }  // namespace
 
-void PlanOp(Draft& draft, Op op) {
+void PlanOp(PlanBuilder& plan, Op op) {
   if (const auto* gemm = std::get_if<Gemm>(&op)) {
-    PlanGemm(draft, *gemm);
+    PlanGemm(plan, *gemm);
   } else if (const auto* grouped = std::get_if<GroupedGemm>(&op)) {
-    PlanGroupedGemm(draft, *grouped);
+    PlanGroupedGemm(plan, *grouped);
   } else if (const auto* search = std::get_if<ops::TopK<View>>(&op)) {
-    PlanTopK(draft, *search);
+    PlanTopK(plan, *search);
   } else {
-    draft.Emit(std::move(op));
+    plan.Emit(std::move(op));
   }
 }
 
@@ -45,12 +45,12 @@ std::vector<Launch> Plan(Program& program, const GpuTraits& gpu, LtOracle& oracl
   TileSearches(program);
   const bool any_shared = std::ranges::any_of(
       program.slots, [](const Slot& slot) { return slot.memory && slot.memory->on_host(); });
-  Draft draft(program, gpu, oracle);
+  PlanBuilder plan(program, gpu, oracle);
   for (Step& step : std::exchange(program.steps, {})) {
-    draft.set_origin(step.origin);
-    (any_shared ? PlanOnCopies : PlanOp)(draft, std::move(step.op));
+    plan.set_origin(step.origin);
+    (any_shared ? PlanOnCopies : PlanOp)(plan, std::move(step.op));
   }
-  return draft.TakeLaunches();
+  return plan.TakeLaunches();
 }
 
 }  // namespace gemmd::server

@@ -2,7 +2,7 @@
 // change it at any moment.
 #include <algorithm>
 
-#include "server/backend/cuda/plan/draft.h"
+#include "server/backend/cuda/plan/plan_builder.h"
 
 namespace gemmd::server {
 namespace {
@@ -12,50 +12,50 @@ constexpr int64_t kLeastPanelBytes = 4 << 20;
 constexpr int64_t kMostPanels = 8;
 constexpr int64_t kPanelRows = 256;
 
-bool OnHost(const Draft& draft, const View& view) {
-  return view && draft.slot(view).memory && draft.slot(view).memory->on_host();
+bool OnHost(const PlanBuilder& plan, const View& view) {
+  return view && plan.slot(view).memory && plan.slot(view).memory->on_host();
 }
 
-void CopySpan(Draft& draft, const View& from, const View& to,
+void CopySpan(PlanBuilder& plan, const View& from, const View& to,
               Launch::Order order = Launch::Order::kInTurn) {
   const Layout bytes = Layout::RowMajor(DataType::kU8, 1, from.SpanBytes());
-  draft.Emit(ops::Convert<View>{{{bytes, from.slot, from.offset}}, {bytes, to.slot, to.offset}},
-             {.kernel = Launch::Kernel::kCopy, .order = order});
+  plan.Emit(ops::Convert<View>{{{bytes, from.slot, from.offset}}, {bytes, to.slot, to.offset}},
+            {.kernel = Launch::Kernel::kCopy, .order = order});
 }
 
-View OnDevice(Draft& draft, const View& view, Access access) {
-  if (!OnHost(draft, view)) return view;
-  const View copy = draft.Temporary(view);
-  if (access != Access::kWrite && !view.empty()) CopySpan(draft, view, copy);
+View OnDevice(PlanBuilder& plan, const View& view, Access access) {
+  if (!OnHost(plan, view)) return view;
+  const View copy = plan.Temporary(view);
+  if (access != Access::kWrite && !view.empty()) CopySpan(plan, view, copy);
   return copy;
 }
 
 // A product with a large D in shared memory runs in panels of rows. The link carries one panel of D
 // back while the next of A arrives.
-bool PlanInPanels(Draft& draft, const Gemm& gemm) {
+bool PlanInPanels(PlanBuilder& plan, const Gemm& gemm) {
   Product product = gemm.products[0];
   if (!product.results.d.RunsAlongRows()) product = product.Transposed();
   const View a = product.a.elements;
   const View d = product.results.d;
   const int64_t panels = std::min(kMostPanels, d.SpanBytes() / kLeastPanelBytes);
-  if (gemm.products.size() > 1 || !OnHost(draft, d) || panels < 2 || d.batch > 1 ||
+  if (gemm.products.size() > 1 || !OnHost(plan, d) || panels < 2 || d.batch > 1 ||
       d.rows <= kPanelRows || d.col_stride != 1 || !IsDense(d) || !a || product.a.quantized() ||
       product.results.pre_activation)
     return false;
 
   const bool a_in_panels =
-      OnHost(draft, a) && a.col_stride == 1 && IsDense(a) && BitsOf(a.type) >= 8;
-  auto on_device = [&](const View& view, Access access) { return OnDevice(draft, view, access); };
-  if (a_in_panels) product.a.elements = draft.Temporary(a);
+      OnHost(plan, a) && a.col_stride == 1 && IsDense(a) && BitsOf(a.type) >= 8;
+  auto on_device = [&](const View& view, Access access) { return OnDevice(plan, view, access); };
+  if (a_in_panels) product.a.elements = plan.Temporary(a);
   product = product.Map(on_device);
   const ops::Arithmetic<View> arithmetic = gemm.arithmetic.Map(on_device);
   const int64_t height = RoundUp(CeilDiv(d.rows, panels), kPanelRows);
   for (int64_t top = 0; top < d.rows; top += height) {
     const Range rows = {top, std::min(height, d.rows - top)};
     const Product panel = RowsOf(product, rows);
-    if (a_in_panels) CopySpan(draft, Slice(a, rows, {0, a.cols}), panel.a.elements);
-    PlanGemm(draft, {arithmetic, {panel}});
-    CopySpan(draft, panel.results.d, Slice(d, rows, {0, d.cols}),
+    if (a_in_panels) CopySpan(plan, Slice(a, rows, {0, a.cols}), panel.a.elements);
+    PlanGemm(plan, {arithmetic, {panel}});
+    CopySpan(plan, panel.results.d, Slice(d, rows, {0, d.cols}),
              top + height < d.rows ? Launch::Order::kAside : Launch::Order::kAfterAll);
   }
   return true;
@@ -63,18 +63,18 @@ bool PlanInPanels(Draft& draft, const Gemm& gemm) {
 
 }  // namespace
 
-void PlanOnCopies(Draft& draft, Op op) {
-  if (const auto* gemm = std::get_if<Gemm>(&op); gemm != nullptr && PlanInPanels(draft, *gemm))
+void PlanOnCopies(PlanBuilder& plan, Op op) {
+  if (const auto* gemm = std::get_if<Gemm>(&op); gemm != nullptr && PlanInPanels(plan, *gemm))
     return;
   std::vector<std::pair<View, View>> copies_back;
   MapViews(op, [&](const View& view, Access access) {
-    const View copy = OnDevice(draft, view, access);
+    const View copy = OnDevice(plan, view, access);
     if (copy != view && ops::Writes(access) && !view.empty()) copies_back.emplace_back(copy, view);
     return copy;
   });
-  PlanOp(draft, std::move(op));
+  PlanOp(plan, std::move(op));
   for (const auto& [copy, view] : copies_back) {
-    IsDense(view) ? CopySpan(draft, copy, view) : draft.Emit(ops::Convert<View>{{copy}, view});
+    IsDense(view) ? CopySpan(plan, copy, view) : plan.Emit(ops::Convert<View>{{copy}, view});
   }
 }
 

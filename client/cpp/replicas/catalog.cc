@@ -1,0 +1,140 @@
+#include "client/cpp/replicas/catalog.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <utility>
+
+#include "client/cpp/wire/decode.h"
+
+namespace gemmd::client {
+namespace {
+
+struct Copy {
+  ReplicaPtr replica;
+  std::string id;
+};
+
+// What has the name on each replica. Nothing is looked up if there is one replica.
+std::vector<Copy> CopiesOf(Fleet& fleet, const std::string& name) {
+  std::vector<Copy> copies;
+  if (!fleet.several()) return copies;
+  for (const ReplicaPtr& replica : fleet.Replicas()) {
+    if (const auto found = Router::LookUp(*replica, name))
+      copies.push_back({replica, found->ref.id});
+  }
+  return copies;
+}
+
+// Not repeated: by then a name might belong to a newer buffer.
+void Delete(Replica& replica, const BufferRef& buffer, Deadline deadline) {
+  v1::DeleteBufferRequest request;
+  Encode(buffer, *request.mutable_buffer());
+  replica.instance.control().Attempt<v1::DeleteBufferResponse>(request, deadline);
+}
+
+// More than one way may lead to a buffer's instance.
+void ForgetLease(Fleet& fleet, const std::string& id) {
+  for (const ReplicaPtr& replica : fleet.All()) replica->instance.leases().Forget(id);
+}
+
+std::string_view InstanceOf(std::string_view buffer_id) {
+  return buffer_id.substr(0, buffer_id.find('-'));
+}
+
+}  // namespace
+
+std::vector<Buffer> Publish(Router& router, const std::vector<Publication>& buffers,
+                            Deadline deadline) {
+  Fleet& fleet = router.fleet();
+  v1::PublishBuffersRequest request;
+  std::vector<Copy> replaced;  // Were they to stay, clients would disagree on a name's value.
+  for (const Publication& publication : buffers) {
+    v1::Publication& field = *request.add_buffers();
+    field.set_id(publication.buffer.id);
+    field.set_name(publication.name);
+    for (Copy& copy : CopiesOf(fleet, publication.name)) {
+      if (InstanceOf(copy.id) != InstanceOf(field.id())) replaced.push_back(std::move(copy));
+    }
+  }
+  const auto forget_leases = [&] {
+    for (const Publication& one : buffers) ForgetLease(fleet, one.buffer.id);
+  };
+  const Needs needs = buffers.empty() ? Needs() : Needs{.buffer_id = buffers.front().buffer.id};
+  v1::PublishBuffersResponse response;
+  try {
+    response = router.Call<v1::PublishBuffersResponse>(needs, request, deadline);
+  } catch (const Error& error) {
+    // Without an answer they may have their names, and deleting them would leave the names empty.
+    if (error.reason() == ErrorReason::kUnspecified) forget_leases();
+    throw;
+  }
+  forget_leases();
+  std::vector<Buffer> published;
+  for (const v1::Buffer& one : response.buffers()) {
+    published.push_back(Decode(one, nullptr));
+    if (fleet.several()) router.Remember(one.name(), fleet.Holder(one.id()));
+  }
+  for (const Copy& copy : replaced) {
+    try {
+      Delete(*copy.replica, {copy.id}, deadline);
+    } catch (const Error&) {
+      continue;  // It has gone already, or its replica has.
+    }
+  }
+  return published;
+}
+
+void DeleteBuffer(Router& router, const BufferRef& buffer, Deadline deadline) {
+  if (buffer.hold && buffer.hold->shared()) buffer.hold->Retire();
+  std::vector<Copy> copies;
+  if (buffer.id.empty()) copies = CopiesOf(router.fleet(), buffer.name);
+  if (copies.empty()) copies.push_back({router.Choose({.buffer_id = buffer.id}), buffer.id});
+  for (const Copy& copy : copies) Delete(*copy.replica, buffer, deadline);
+  ForgetLease(router.fleet(), buffer.id);
+}
+
+std::vector<Buffer> ListBuffers(Router& router, const std::string& name_prefix, Deadline deadline) {
+  std::vector<Buffer> buffers;
+  std::set<std::string> preloaded;
+  for (const ReplicaPtr& replica : router.fleet().Replicas()) {
+    v1::ListBuffersRequest request;
+    request.set_name_prefix(name_prefix);
+    do {
+      const auto page =
+          replica->instance.control().Call<v1::ListBuffersResponse>(request, deadline);
+      for (const v1::Buffer& one : page.buffers()) {
+        if (!one.preloaded() || preloaded.insert(one.name()).second) {
+          buffers.push_back(Decode(one, nullptr));
+        }
+      }
+      request.set_page_token(page.next_page_token());
+    } while (!request.page_token().empty());
+  }
+  std::ranges::stable_partition(buffers, std::not_fn(&Buffer::preloaded));
+  return buffers;
+}
+
+Tenants ListTenants(Router& router, Deadline deadline) {
+  Tenants total;
+  std::map<std::string, TenantUsage> by_name;
+  for (const ReplicaPtr& replica : router.fleet().Replicas()) {
+    const auto response = replica->instance.control().Call<v1::ListTenantsResponse>(
+        v1::ListTenantsRequest(), deadline);
+    total.preloaded_buffers += response.preloaded_buffers();
+    total.preloaded_bytes += response.preloaded_bytes();
+    for (const v1::TenantUsage& tenant : response.tenants()) {
+      TenantUsage& sums = by_name[tenant.name()];
+      sums.name = tenant.name();
+      sums.buffers += tenant.buffers();
+      sums.resident_bytes += tenant.resident_bytes();
+      sums.shared_bytes += tenant.shared_bytes();
+      sums.queued_requests += tenant.queued_requests();
+      sums.queued_bytes += tenant.queued_bytes();
+    }
+  }
+  for (auto& [name, usage] : by_name) total.tenants.push_back(std::move(usage));
+  return total;
+}
+
+}  // namespace gemmd::client

@@ -1,0 +1,128 @@
+#include "client/cpp/replicas/router.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "client/cpp/wire/decode.h"
+
+namespace gemmd::client {
+namespace {
+
+constexpr std::chrono::seconds kLookUpTimeout(5);
+constexpr size_t kMostNames = 1 << 16;
+
+}  // namespace
+
+Needs Needs::Of(const Request& request) {
+  Needs needs = {.named = request.named,
+                 .keeps = request.keeps_results,
+                 .bulk_bytes = std::max(static_cast<double>(request.operand_bytes),
+                                        request.guessed_result_bytes)};
+  if (!request.writes.empty()) needs.buffer_id = request.writes.front()->id;
+  if (!request.reads.empty()) needs.buffer_id = request.reads.front()->id;
+  return needs;
+}
+
+Needs Needs::Of(const BufferRef& buffer) {
+  if (!buffer.id.empty()) return {.buffer_id = buffer.id};
+  return {.named = {&buffer}, .bulk_bytes = std::numeric_limits<double>::infinity()};
+}
+
+ReplicaPtr Router::Choose(const Needs& needs) {
+  if (!fleet_.several()) {
+    ReplicaPtr replica = fleet_.Pick();
+    if (needs.keeps || (!needs.named.empty() && !has_home_)) {  // More may join later.
+      const std::lock_guard lock(home_mutex_);
+      home_ = replica;
+      has_home_ = true;
+    }
+    return replica;
+  }
+  if (!needs.buffer_id.empty()) return fleet_.Holder(needs.buffer_id);
+  for (const BufferRef* buffer : needs.named) {
+    if (ReplicaPtr holder = HolderOf(buffer->name)) return holder;
+  }
+  if (needs.keeps) return Home();
+  ReplicaPtr replica = fleet_.Pick();
+  if (needs.bulk_bytes <= static_cast<double>(replica->instance.chunk_bytes())) return replica;
+  return fleet_.Steady(replica);
+}
+
+ReplicaPtr Router::AfterFailure(const Needs& needs, Replica& failed, const Failure& failure,
+                                Retries& retries) {
+  if (fleet_.closed()) return nullptr;
+  const bool roams = needs.buffer_id.empty();
+  const bool gone = failure.code() == ErrorCode::kUnavailable;
+  // About one of its own temporaries.
+  const bool misled = roams && failure.reason() == ErrorReason::kWrongInstance;
+  if (gone || misled) fleet_.ReportLost(failed);
+  // A name can move to another replica, and a reload gives a preloaded one a new id.
+  const bool missed = roams && !needs.named.empty() && failure.code() == ErrorCode::kNotFound;
+  bool found = false;
+  if (roams && fleet_.several() && (missed || gone)) {
+    found = std::ranges::all_of(needs.named, [&](const BufferRef* buffer) {
+      return (gone && !HolderOf(buffer->name)) || Locate(buffer->name);
+    });
+  }
+  if (!failure.is_transient() && !misled && !(missed && found)) return nullptr;
+  ReplicaPtr successor = Choose(needs);
+  const bool at_once = gone && roams && successor->up;
+  if (failure.retried && !at_once) return nullptr;
+  return retries.Allow(failure, roams, at_once) ? successor : nullptr;
+}
+
+std::optional<Buffer> Router::LookUp(Replica& replica, const std::string& name) {
+  v1::GetBufferRequest request;
+  request.mutable_buffer()->set_name(name);
+  try {
+    const auto response = replica.instance.control().Attempt<v1::GetBufferResponse>(
+        request, DeadlineAfter(kLookUpTimeout));
+    return Decode(response.buffer(), nullptr);
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
+void Router::Remember(const std::string& name, ReplicaPtr holder) {
+  std::map<std::string, ReplicaPtr> forgotten;  // A replica is destroyed without the lock.
+  const std::lock_guard lock(names_mutex_);
+  if (names_.size() >= kMostNames) forgotten.swap(names_);
+  names_[name].swap(holder);
+}
+
+ReplicaPtr Router::HolderOf(const std::string& name) {
+  std::unique_lock lock(names_mutex_);
+  auto known = names_.find(name);
+  if (known == names_.end()) {
+    lock.unlock();
+    Locate(name);
+    lock.lock();
+    known = names_.find(name);
+  }
+  return known != names_.end() ? known->second : nullptr;
+}
+
+bool Router::Locate(const std::string& name) {
+  std::vector<ReplicaPtr> replicas = fleet_.Replicas();
+  std::unique_lock lock(home_mutex_);
+  std::ranges::partition(replicas, [&](const ReplicaPtr& replica) { return replica == home_; });
+  lock.unlock();
+  for (const ReplicaPtr& replica : replicas) {
+    const std::optional<Buffer> found = LookUp(*replica, name);
+    if (!found) continue;
+    Remember(name, found->preloaded ? nullptr : replica);
+    lock.lock();
+    if (!home_ && !found->preloaded) home_ = replica;
+    return true;
+  }
+  return false;
+}
+
+ReplicaPtr Router::Home() {
+  const std::lock_guard lock(home_mutex_);
+  if (!home_ || !(home_->up || fleet_.AskAgain(*home_))) home_ = fleet_.Steady(fleet_.Pick());
+  return home_;
+}
+
+}  // namespace gemmd::client

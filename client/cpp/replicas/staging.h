@@ -1,0 +1,30 @@
+// Decides which of a call's matrices travel in its messages and which through temporary buffers.
+#pragma once
+
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "client/cpp/replicas/instance.h"
+#include "client/cpp/wire/encode.h"
+
+namespace gemmd::client {
+
+// Whether PlaceOperands will block.
+bool NeedsUpload(const Request& request, const Instance& instance);
+
+// Gives every host operand a source, uploading those that are too much for the message. Returns
+// the temporary buffers, to be kept until the call is over. Throws Error.
+std::vector<std::shared_ptr<Hold>> PlaceOperands(Request& request, Instance& instance,
+                                                 const CallContext& context);
+
+// Sends results that look too large for the reply to temporary buffers.
+void DetourLargeResults(Request& request, const Instance& instance);
+// The same for every result, after the server has refused the reply.
+void DetourAllResults(Request& request);
+
+// Throws unless `bytes` can be the elements of `matrix`. The server checks inline data in this way,
+// but cannot know where an operand in a buffer was meant to end.
+void CheckSize(const Matrix& matrix, const Bytes& bytes, std::string_view name);
+
+}  // namespace gemmd::client

@@ -1,0 +1,35 @@
+// Copies between a strided matrix and a nested layout.
+// Work: a thread owns one element, and neighbouring threads follow the matrix's contiguous axis.
+#include <utility>
+
+#include "gemmd/kernels/rearrange.h"
+#include "kernels/device/words.cuh"
+
+namespace gemmd::kernels {
+namespace {
+
+template <typename Word>
+__global__ void __launch_bounds__(kElementThreads)
+    RearrangeKernel(const __grid_constant__ ops::Rearrange<Tensor> op, const Layout walked) {
+  ForEachNumber(walked.elements(), [&](int64_t b) {
+    const int64_t j = SplitOff(b, walked.cols);
+    const int64_t i = SplitOff(b, walked.rows);
+    op.template Move<Word>(b, i, j);
+  });
+}
+
+}  // namespace
+
+cudaError_t Launch(const ops::Rearrange<Tensor>& given, cudaStream_t stream) {
+  ops::Rearrange<Tensor> op = given;
+  if (!op.matrix.RunsAlongRows()) {
+    op.matrix = Transposed(op.matrix);
+    std::swap(op.layout.rows, op.layout.cols);
+  }
+  const Layout walked = op.Walked();
+  return WithWord(BytesOf(op.matrix.type, 1), [&]<typename Word>() {
+    return LaunchForEach(RearrangeKernel<Word>, walked.elements(), stream, op, walked);
+  });
+}
+
+}  // namespace gemmd::kernels
