@@ -5,7 +5,7 @@ set(CMAKE_CUDA_ARCHITECTURES "80;90a-real" CACHE STRING "GPUs to compile for")
 set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type")
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG" CACHE STRING "Release flags")
 
-project(gemmd VERSION 0.1.0 LANGUAGES C CXX CUDA)
+project(gemmd VERSION 0.2.0 LANGUAGES C CXX CUDA)
 
 option(GEMMD_BUILD_TESTS "Build the tests and benchmarks" ON)
 
