@@ -80,7 +80,8 @@ bool RunsLong(const Op& op, const Launch& launch) {
 void PlanProduct(PlanBuilder& plan, const Arithmetic& arithmetic, const Product& given) {
   const Product product = Folded(arithmetic, given);
   const PlanBuilder::Mark mark = plan.mark();
-  if (std::ranges::none_of(kFamilies, [&](auto plan) { return plan(plan, arithmetic, product); }))
+  if (std::ranges::none_of(kFamilies,
+                           [&](auto family) { return family(plan, arithmetic, product); }))
     plan.Emit(Gemm{arithmetic, {product}});
   if (plan.BytesSince(mark) <= kMostScratchBytes && !plan.AnySince(mark, RunsLong)) return;
   if (const auto halves = Halves(arithmetic, product)) {
