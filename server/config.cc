@@ -68,6 +68,14 @@ ABSL_FLAG(int64_t, max_tenant_shared_bytes, 0,
           "The size of one tenant's shared-memory buffers; 0 for --max_shared_bytes");
 ABSL_FLAG(int64_t, max_tenant_buffers, 0,
           "The number of one tenant's buffers; 0 for --max_buffers");
+ABSL_FLAG(int64_t, max_tenant_programs, 4096,
+          "The number of one tenant's prepared programs, and again of its compiled ones");
+ABSL_FLAG(int64_t, max_tenant_program_bytes, 256 << 20,
+          "The host memory of one tenant's prepared programs, and again of its compiled ones");
+ABSL_FLAG(int64_t, max_tenant_graphs, 1024,
+          "The number of one tenant's CUDA graphs; 0 turns graphs off");
+ABSL_FLAG(int64_t, max_tenant_graph_bytes, 256 << 20,
+          "The estimated memory of one tenant's CUDA graphs");
 ABSL_FLAG(int64_t, max_connections, 4096, "The open connections");
 ABSL_FLAG(int64_t, max_connection_calls, 1024, "The calls in progress on one connection");
 ABSL_FLAG(
@@ -220,7 +228,11 @@ absl::StatusOr<Config> ReadConfig(int argc, char** argv) {
           .max_connection_calls = flags.Count(FLAGS_max_connection_calls),
           .max_transport_bytes = flags.Bytes(FLAGS_max_transport_bytes, 0),
           .max_connection_age =
-              flags.Within(FLAGS_max_connection_age, absl::ZeroDuration(), absl::Hours(24 * 7))}};
+              flags.Within(FLAGS_max_connection_age, absl::ZeroDuration(), absl::Hours(24 * 7)),
+          .max_tenant_programs = flags.Count(FLAGS_max_tenant_programs),
+          .max_tenant_program_bytes = flags.Bytes(FLAGS_max_tenant_program_bytes),
+          .max_tenant_graphs = flags.Count(FLAGS_max_tenant_graphs, 0),
+          .max_tenant_graph_bytes = flags.Bytes(FLAGS_max_tenant_graph_bytes)}};
   ABSL_RETURN_IF_ERROR(flags.status());
   ABSL_RETURN_IF_ERROR(CheckAccess(config.endpoint));
   if (!config.endpoint.authenticates()) config.operators = {kDefaultTenant};

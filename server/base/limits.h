@@ -26,6 +26,10 @@ struct Limits {
   int64_t max_connection_calls = 0;
   int64_t max_transport_bytes = 0;
   absl::Duration max_connection_age;  // Zero: for ever.
+  int64_t max_tenant_programs = 0;
+  int64_t max_tenant_program_bytes = 0;
+  int64_t max_tenant_graphs = 0;  // Zero: no graphs are made.
+  int64_t max_tenant_graph_bytes = 0;
 };
 
 }  // namespace gemmd::server

@@ -229,6 +229,10 @@ absl::Status Serve(Services& services, const Account& caller, const v1::GetServe
   to.set_max_connections(from.max_connections);
   to.set_max_connection_calls(from.max_connection_calls);
   to.set_max_transport_bytes(from.max_transport_bytes);
+  to.set_max_tenant_programs(from.max_tenant_programs);
+  to.set_max_tenant_program_bytes(from.max_tenant_program_bytes);
+  to.set_max_tenant_graphs(from.max_tenant_graphs);
+  to.set_max_tenant_graph_bytes(from.max_tenant_graph_bytes);
   if (from.max_connection_age > absl::ZeroDuration()) {
     SetDuration(from.max_connection_age, *to.mutable_max_connection_age());
   }
