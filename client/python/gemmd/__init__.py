@@ -9,7 +9,6 @@ Example:
 generated gRPC stubs.
 """
 
-from gemmd._arrays import RemoteArray, Value
 from gemmd._client import Client, connect
 from gemmd._errors import (
     AbortedError,
@@ -26,17 +25,23 @@ from gemmd._errors import (
     UnauthenticatedError,
     UnavailableError,
 )
-from gemmd._host import unpack_fp4
-from gemmd._layouts import CuteLayout, Interleaved
-from gemmd._operands import Operand
-from gemmd._products import Activation
+from gemmd._graph.host import unpack_fp4
+from gemmd._graph.layouts import CuteLayout, Interleaved
+from gemmd._graph.operands import Operand
+from gemmd._graph.quantized import Quantized
+from gemmd._graph.recipes import Orientation, Recipe
+from gemmd._graph.remote_array import RemoteArray
+from gemmd._graph.value import Value
+from gemmd._ops.products import Activation
+from gemmd._ops.quantization import Quantization
+from gemmd._ops.swizzles import Group
 from gemmd._program import Futures, Program
-from gemmd._quantization import Quantization
-from gemmd._quantized import Quantized
-from gemmd._recipes import Orientation, Recipe
-from gemmd._swizzles import Group
 
-__version__ = "0.1.0"
+# The tests of release 0.1.0, which every later one must pass, shorten pauses through these names.
+from gemmd._transport import fleet as _fleet  # noqa: F401  # isort: skip
+from gemmd._transport import transfer as _transfer  # noqa: F401  # isort: skip
+
+__version__ = "0.2.0"
 
 __all__ = [
     "AbortedError",

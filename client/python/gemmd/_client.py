@@ -10,24 +10,27 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from gemmd import _catalog, _dtypes, _resident
-from gemmd._addresses import Addresses
-from gemmd._arrays import RemoteArray, Value
-from gemmd._connection import Connection
-from gemmd._credentials import Credentials, File
-from gemmd._fleet import Fleet
-from gemmd._operands import Destination, Operand, as_tensor
-from gemmd._operations import Operations
-from gemmd._products import Precision
+from gemmd import _dtypes
+from gemmd._calls import resident
+from gemmd._calls.recording import Recording
+from gemmd._calls.run import Run
+from gemmd._graph.operands import Destination, Operand, as_tensor
+from gemmd._graph.quantized import Quantized
+from gemmd._graph.remote_array import RemoteArray
+from gemmd._graph.value import Value
+from gemmd._graph.view import Shape
+from gemmd._ops.operations import Operations
+from gemmd._ops.products import Precision
+from gemmd._ops.swizzles import Group, mxfp8_scales_size
 from gemmd._program import Futures, Program
-from gemmd._quantized import Quantized
-from gemmd._recorder import Recorder
-from gemmd._router import Needs
-from gemmd._run import Run
-from gemmd._session import Session
 from gemmd._small_products import SmallProducts
-from gemmd._swizzles import Group, mxfp8_scales_size
-from gemmd._view import Shape
+from gemmd._transport import catalog
+from gemmd._transport.addresses import Addresses
+from gemmd._transport.connection import Connection
+from gemmd._transport.credentials import Credentials, File
+from gemmd._transport.fleet import Fleet
+from gemmd._transport.router import Needs
+from gemmd._transport.session import Session
 from gemmd.v1 import buffer_pb2, call_pb2, matrix_pb2, service_pb2
 
 _DEFAULT_ADDRESS = "127.0.0.1:50051"
@@ -118,7 +121,7 @@ class Client(Operations[Any]):
     @property
     def futures(self) -> Futures:
         """The same operations without waiting, as in `gpu.futures.matmul(a, b).result()`."""
-        return Futures(self)
+        return Futures(self._session, self)
 
     @property
     def last_stats(self) -> call_pb2.CallStats | None:
@@ -127,7 +130,7 @@ class Client(Operations[Any]):
 
     def program(self) -> Program:
         """Starts to record steps that will run as one call."""
-        return Program(self)
+        return Program(self._session, self)
 
     def with_options(
         self, *, timeout: float | EllipsisType | None = ..., reproducible: bool | None = None
@@ -157,7 +160,7 @@ class Client(Operations[Any]):
         out: Destination | None = None,
     ) -> Any:
         if precision == "full" and out_dtype is None and not keep and out is None:
-            product = self._small_products.matmul(self, a, b)
+            product = self._small_products.matmul(self._session, self, a, b)
             if product is not None:
                 return product
         left, right = as_tensor(a), as_tensor(b)
@@ -186,7 +189,7 @@ class Client(Operations[Any]):
         """Copies an array or a `Quantized` to the server. With `name`, also publishes it."""
         tensor = as_tensor(array)
         if isinstance(tensor, np.ndarray | Quantized):
-            remote = _resident.upload(self, tensor)
+            remote = resident.upload(self._session, self, tensor)
         else:
             remote = self.convert(tensor, keep=True)
         if name is not None:
@@ -195,7 +198,7 @@ class Client(Operations[Any]):
 
     def zeros(self, shape: int | Sequence[int], dtype: DTypeLike = np.float64) -> RemoteArray:
         """A new array of zeros on the server."""
-        return _resident.zeros(self, _as_shape(shape), _dtypes.native(dtype))
+        return resident.zeros(self._session, self, _as_shape(shape), _dtypes.native(dtype))
 
     def shared_zeros(
         self, shape: int | Sequence[int], dtype: DTypeLike = np.float64
@@ -215,7 +218,7 @@ class Client(Operations[Any]):
 
     def fetch(self, array: RemoteArray) -> NDArray[Any] | Quantized:
         """A copy in this process. Unlike `array.numpy()`, it leaves a quantized array quantized."""
-        return _resident.fetch(self, array)
+        return resident.fetch(self._session, self, array)
 
     def publish(self, arrays: Mapping[str, RemoteArray]) -> None:
         """Names whole arrays in one atomic step, replacing any that had those names.
@@ -227,7 +230,7 @@ class Client(Operations[Any]):
             if not array._view.is_whole:
                 raise ValueError(f"{name!r} is a view; publish a copy, such as `gpu.put(view)`")
             request.buffers.add(id=array.id, name=name)
-        _catalog.publish(self._session, request)
+        catalog.publish(self._session, request)
         for name, array in arrays.items():
             array._buffer.mark_published(name)
 
@@ -237,7 +240,7 @@ class Client(Operations[Any]):
         The server keeps matrices and batches of them, so a vector comes back as one row, and
         several batch axes as one.
         """
-        return _resident.get(self, name)
+        return resident.get(self._session, self, name)
 
     def delete(self, array: str | RemoteArray) -> None:
         """Deletes an array now: by name, or the one that `array` is or is a view of."""
@@ -246,22 +249,22 @@ class Client(Operations[Any]):
             reference.name = array
         else:
             array._buffer.refer(reference)
-        _catalog.delete(self._session, reference)
+        catalog.delete(self._session, reference)
 
     def buffers(self, name_prefix: str = "") -> list[buffer_pb2.Buffer]:
         """The tenant's buffers on each replica, oldest first, and then the preloaded ones.
 
         With `name_prefix`, only those named so.
         """
-        return _catalog.buffers(self._session, name_prefix)
+        return catalog.buffers(self._session, name_prefix)
 
     def tenants(self) -> service_pb2.ListTenantsResponse:
         """Who holds memory, summed over the replicas. Only for operators."""
-        return _catalog.tenants(self._session)
+        return catalog.tenants(self._session)
 
     def mxfp8_scales_size(self, group: Group) -> int:
         """The most bytes that `block_scales_to_mxfp8` writes for `group`."""
-        return mxfp8_scales_size(self._session, group)
+        return mxfp8_scales_size(self._begin(), group)
 
     def close(self) -> None:
         """Waits for the futures in flight, deletes the unnamed arrays and disconnects."""
@@ -276,10 +279,10 @@ class Client(Operations[Any]):
     def __repr__(self) -> str:
         return f"Client({self.address!r})"
 
-    def _begin(self) -> Recorder:
-        return Recorder(self._session, self)
+    def _begin(self) -> Recording:
+        return Recording(self._session, self)
 
-    def _end(self, recorder: Recorder, values: list[Value]) -> list[Any]:
+    def _end(self, recorder: Recording, values: list[Value]) -> list[Any]:
         try:
             return Run(self, recorder, values).wait()
         finally:

@@ -7,13 +7,14 @@ from typing import TypeVar
 import grpc
 from google.protobuf.message import DecodeError, Message
 
+from gemmd import _reasons
 from gemmd.wire.v1 import status_pb2
 
 _Detail = TypeVar("_Detail", bound=Message)
 _DOMAIN = "gemmd"
 # Only its message tells a call that gRPC never sent from one whose connection broke.
 _NEVER_SENT = ("failed to connect to all addresses", "errors resolving", "DNS resolution failed")
-_NOT_RUN = ("SHUTTING_DOWN", "STREAM_EXPIRED")
+_NOT_RUN = (_reasons.SHUTTING_DOWN, _reasons.STREAM_EXPIRED)
 
 
 class Error(Exception):

@@ -1,18 +1,15 @@
 """The two ways to defer work: programs and futures."""
 
-from __future__ import annotations
-
 import functools
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from gemmd._arrays import Value
-from gemmd._operations import Operations
-from gemmd._recorder import Recorder
-from gemmd._run import Run
-
-if TYPE_CHECKING:
-    from gemmd._client import Client
+from gemmd._calls.recording import Recording
+from gemmd._calls.run import Run
+from gemmd._graph.remote_array import Owner
+from gemmd._graph.value import Value
+from gemmd._ops.operations import Operations
+from gemmd._transport.session import Session
 
 
 class Program(Operations[Value]):
@@ -27,9 +24,9 @@ class Program(Operations[Value]):
         scores, indices = program.run(scores, indices)
     """
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, session: Session, client: Owner) -> None:
         self._client = client
-        self._recorder = Recorder(client._session, self, deferred=True)
+        self._recorder = Recording(session, self, deferred=True)
 
     def run(self, *values: Value) -> Any:
         """Runs every step, and returns None, the one value asked for, or a tuple of them.
@@ -43,10 +40,10 @@ class Program(Operations[Value]):
         """Starts `run`, in order with the client's other futures."""
         return Run(self._client, self._recorder, values).start(_arranged)
 
-    def _begin(self) -> Recorder:
+    def _begin(self) -> Recording:
         return self._recorder
 
-    def _end(self, recorder: Recorder, values: list[Value]) -> list[Value]:
+    def _end(self, recorder: Recording, values: list[Value]) -> list[Value]:
         return values
 
 
@@ -59,13 +56,14 @@ class Futures(Operations[Future[Any]]):
     stream's thread, and must not wait for another future.
     """
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, session: Session, client: Owner) -> None:
+        self._session = session
         self._client = client
 
-    def _begin(self) -> Recorder:
-        return Recorder(self._client._session, self, deferred=True)
+    def _begin(self) -> Recording:
+        return Recording(self._session, self, deferred=True)
 
-    def _end(self, recorder: Recorder, values: list[Value]) -> list[Future[Any]]:
+    def _end(self, recorder: Recording, values: list[Value]) -> list[Future[Any]]:
         run = Run(self._client, recorder, values)
         if len(values) == 1:
             return [run.start(_arranged)]

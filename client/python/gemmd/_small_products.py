@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gemmd import _dtypes
-from gemmd._arrays import RemoteArray
-from gemmd._endpoint import field_header
+from gemmd._graph.remote_array import RemoteArray
 from gemmd._program import Program
-from gemmd._recorder import size_of
+from gemmd._transport.endpoint import field_header
 from gemmd.v1 import gemm_pb2, matrix_pb2
 
 if TYPE_CHECKING:
@@ -23,9 +22,10 @@ if TYPE_CHECKING:
 
     from numpy.typing import NDArray
 
-    from gemmd._client import Client
-    from gemmd._router import Needs
-    from gemmd._view import Shape
+    from gemmd._graph.remote_array import Owner
+    from gemmd._graph.view import Shape
+    from gemmd._transport.router import Needs
+    from gemmd._transport.session import Session
 
 _MAX_BYTES = 128 << 10
 _MAX_TEMPLATES = 1024
@@ -50,7 +50,7 @@ class SmallProducts:
     def __init__(self) -> None:
         self._templates: dict[Hashable, _Template | None] = {}
 
-    def matmul(self, client: Client, a: object, b: object) -> NDArray[Any] | None:
+    def matmul(self, session: Session, client: Owner, a: object, b: object) -> NDArray[Any] | None:
         """The product, or None if the operands need the general path."""
         if type(a) is not np.ndarray:
             return None
@@ -65,13 +65,12 @@ class SmallProducts:
         except KeyError:
             if len(self._templates) >= _MAX_TEMPLATES:
                 self._templates.clear()
-            template = self._templates[key] = _record(client, a, b)
+            template = self._templates[key] = _record(session, client, a, b)
         if template is None:
             return None
 
         b_data = b.tobytes() if isinstance(b, np.ndarray) else b""
         request = b"".join((template.before_a, a.tobytes(), template.before_b, b_data))
-        session = client._session
         encoded = session.run(
             template.needs,
             lambda replica, timeout: replica.allocating(
@@ -83,19 +82,21 @@ class SmallProducts:
         return np.ndarray(template.shape, template.dtype, bytearray(reply.d.data))
 
 
-def _record(client: Client, a: NDArray[Any], b: NDArray[Any] | RemoteArray) -> _Template | None:
-    limit = min(_MAX_BYTES, client._session.chunk_bytes)
+def _record(
+    session: Session, client: Owner, a: NDArray[Any], b: NDArray[Any] | RemoteArray
+) -> _Template | None:
+    limit = min(_MAX_BYTES, session.chunk_bytes)
     local = [x for x in (a, b) if isinstance(x, np.ndarray)]
     if a.ndim > 2 or b.ndim != 2 or any(x.dtype not in _TYPES or x.nbytes > limit for x in local):
         return None
-    program = Program(client)
+    program = Program(session, client)
     result = program.matmul(
         *(np.zeros_like(x, order="C") if isinstance(x, np.ndarray) else x for x in (a, b))
     )
-    if size_of(result._view) > limit:
+    if result._slot.size > limit:
         return None
-    request: Any = program._recorder.steps[0][1]
-    request.options.reproducible = client._session.reproducible
+    request: Any = program._recorder.steps[0]
+    request.options.reproducible = session.reproducible
     before_a = _up_to_elements(request.A_FIELD_NUMBER, request.a)
     before_b = _up_to_elements(request.B_FIELD_NUMBER, request.b)
     request.ClearField("a")

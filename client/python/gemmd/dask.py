@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import gemmd
-from gemmd import _dtypes, _resident, _tiling
+from gemmd import _dtypes, _reasons, _tiling
+from gemmd._calls import resident
 
 __all__ = ["matmul"]
 
@@ -98,7 +99,7 @@ class _Task:
             with gemmd.connect(self.servers, **self.options) as gpu:
                 arrays = self._reserve(gpu, lefts[0].shape, rights[0].shape, number.item())
                 try:
-                    return _accumulate(*arrays, lefts, rights)
+                    return _accumulate(gpu, *arrays, lefts, rights)
                 except (gemmd.UnavailableError, gemmd.NotFoundError):
                     losses += 1
                     if losses == _MOST_LOSSES:
@@ -124,13 +125,14 @@ class _Task:
                     if len(replicas) == 1 or time.monotonic() > give_up_at:
                         raise
                 except gemmd.ResourceExhaustedError as error:
-                    if error.reason == "LIMIT_EXCEEDED" or time.monotonic() > give_up_at:
+                    if error.reason == _reasons.LIMIT_EXCEEDED or time.monotonic() > give_up_at:
                         raise
             time.sleep(pause * random.uniform(0.5, 1))
             pause = min(2 * pause, _PAUSES[1])
 
 
 def _accumulate(
+    gpu: gemmd.Client,
     total: gemmd.RemoteArray,
     a: gemmd.RemoteArray,
     b: gemmd.RemoteArray,
@@ -140,9 +142,11 @@ def _accumulate(
     for left, right in zip(lefts, rights, strict=True):
         depth = len(right)
         missing = len(b) - depth  # Only the last panel can be shallower.
-        _resident.overwrite(a, np.pad(left, ((0, 0), (0, missing))) if missing else left)
-        _resident.overwrite(b, right)
-        total._client.gemm(a[:, :depth], b[:depth], total, out=total)
+        resident.overwrite(
+            gpu._session, a, np.pad(left, ((0, 0), (0, missing))) if missing else left
+        )
+        resident.overwrite(gpu._session, b, right)
+        gpu.gemm(a[:, :depth], b[:depth], total, out=total)
     return total.numpy()
 
 

@@ -124,7 +124,7 @@ def test_a_dns_name_stands_for_its_addresses_as_they_change(monkeypatch):
         return [found for name in names for found in resolve(name, *arguments, **options)]
 
     monkeypatch.setattr(socket, "getaddrinfo", resolve_test_name)
-    monkeypatch.setattr(gemmd._fleet, "_SURVEY_PAUSES", (0.05, 0.05))
+    monkeypatch.setattr(gemmd._transport.fleet, "_SURVEY_PAUSES", (0.05, 0.05))
     with Server() as first:
         port = first.address.rpartition(":")[2]
         with (

@@ -73,7 +73,7 @@ def test_a_client_certificate_names_the_tenant_and_is_reloaded(files, tmp_path, 
         for suffix in ("crt", "key"):
             shutil.copy(files / f"{tenant}.{suffix}", tmp_path / suffix)
 
-    monkeypatch.setattr(gemmd._fleet, "_SURVEY_PAUSES", (0.05, 0.05))
+    monkeypatch.setattr(gemmd._transport.fleet, "_SURVEY_PAUSES", (0.05, 0.05))
     monkeypatch.setenv("GEMMD_TLS_CA", str(files / "ca.crt"))
     with tls_server(files, f"--tls_client_ca={files}/ca.crt") as server:
         with pytest.raises(gemmd.UnavailableError):
@@ -103,7 +103,7 @@ def test_a_token_goes_with_every_call(with_tokens, monkeypatch):
 def test_a_token_file_is_read_however_it_was_saved_and_again_later(
     with_tokens, tmp_path, monkeypatch, encoding
 ):
-    monkeypatch.setattr(gemmd._fleet, "_SURVEY_PAUSES", (0.05, 0.05))
+    monkeypatch.setattr(gemmd._transport.fleet, "_SURVEY_PAUSES", (0.05, 0.05))
     file = tmp_path / "token"
     file.write_bytes(f" {TOKENS['alpha']}\r\n\r\n".encode(encoding))
     with gemmd.connect(with_tokens[0], token_file=file) as gpu:

@@ -60,7 +60,7 @@ def test_a_refused_call_leaves_no_temporaries(narrow, ints):
 def test_a_long_transfer_shows_a_bar_on_a_terminal(run_python):
     script = """if True:
         import gemmd, numpy
-        gemmd._transfer._PROGRESS_DELAY_SECONDS = 0
+        gemmd._transport.transfer._PROGRESS_DELAY_SECONDS = 0
         gemmd.connect().put(numpy.zeros(1 << 20))
         gemmd.connect(progress=False).zeros(1 << 20).numpy()
     """

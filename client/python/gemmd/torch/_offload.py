@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -108,7 +108,9 @@ def _resident_linear(
     if found is None:
         raise RuntimeError("the weights of this RemoteLinear were deleted with the layer")
     array = found.array
-    return apply_linear(array._client, x, array.T if transpose else array.conj(), bias)
+    return apply_linear(
+        cast("gemmd.Client", array._owner), x, array.T if transpose else array.conj(), bias
+    )
 
 
 @_resident_linear.register_fake

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import gemmd
-from gemmd._host import as_numpy
+from gemmd._graph.host import as_numpy
 from gemmd.torch._tensors import as_rows, current_client, numpy_type, to_tensor
 
 _Gradients = tuple[Tensor | None, ...]

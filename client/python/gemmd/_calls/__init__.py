@@ -1,0 +1,1 @@
+"""Runs recordings over the transport, and turns the replies into arrays."""

@@ -1,0 +1,87 @@
+"""A recorder whose operands go to the replicas of a session."""
+
+from typing import Any, TypeVar
+
+import numpy as np
+from google.protobuf.message import Message
+from numpy.typing import NDArray
+
+from gemmd._graph import host
+from gemmd._graph.array import Operators
+from gemmd._graph.recorder import Recorder
+from gemmd._transport.router import Needs
+from gemmd._transport.session import Session
+from gemmd._transport.uploads import Upload
+from gemmd.v1 import matrix_pb2
+
+_Response = TypeVar("_Response", bound=Message)
+
+
+class InlineBudget:
+    """Decides which matrices travel in one message, and which go through buffers in chunks."""
+
+    def __init__(self, session: Session) -> None:
+        self._largest = session.chunk_bytes
+        self._left = session.fleet.max_message_bytes // 2
+
+    def take(self, size: int) -> bool:
+        if size > self._largest or size > self._left:
+            return False
+        self._left -= size
+        return True
+
+
+class Recording(Recorder):
+    """With `deferred`, the ops run after the caller may have changed its arrays.
+
+    Attributes:
+        uploads: The large operands that wait for a replica to be chosen, by their stand-in ids.
+    """
+
+    def __init__(self, session: Session, owner: Operators, deferred: bool = False) -> None:
+        super().__init__(owner)
+        self.session = session
+        self.uploads: dict[str, Upload] = {}
+        self._inline = InlineBudget(session)
+        self._deferred = deferred
+
+    def needs(self, keeps: bool = False, temporaries: bool = False) -> Needs:
+        buffer_id = next(iter(self.buffer_ids), "")
+        return Needs(buffer_id, tuple(self.names), keeps, temporaries or bool(self.uploads))
+
+    def ask(self, request: Message, response_type: type[_Response]) -> _Response:
+        return self.session.call(request, response_type)
+
+    def release_operands(self) -> None:
+        """Lets go of the uploads now, although an exception may keep the recording alive."""
+        self._operands.clear()
+        self.uploads.clear()
+
+    def _place_array(self, array: NDArray[Any], matrix: matrix_pb2.Matrix) -> None:
+        if self._refer_to_shared(array, matrix):
+            host.describe(array, matrix)
+            self._operands.append(array)
+            return
+        data = host.encode(array, matrix)
+        if self._inline.take(data.size):
+            matrix.data = data.tobytes()
+        else:
+            self._place_upload(data, matrix.buffer)
+
+    def _place_upload(self, data: NDArray[np.uint8], reference: matrix_pb2.BufferRef) -> None:
+        upload, session = Upload(data), self.session
+        if self._deferred and not session.router.has_choice:  # Sending it now saves a copy.
+            self._refer(session.run(Needs(), upload.on), reference)
+            return
+        if self._deferred:
+            upload.detach()
+        reference.id = f"upload {len(self.uploads)}"
+        self.uploads[reference.id] = upload
+
+    def _refer_to_shared(
+        self, array: NDArray[Any], message: matrix_pb2.Matrix | matrix_pb2.Output
+    ) -> bool:
+        shared = self.session.shared_memory.refer(array, message)
+        if shared:
+            self.buffer_ids[message.buffer.id] = None
+        return shared

@@ -1,0 +1,121 @@
+"""Whole arrays into and out of described buffers."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gemmd import _dtypes
+from gemmd._buffer import Buffer
+from gemmd._calls.run import read, seen_through
+from gemmd._graph import host
+from gemmd._graph.layouts import PACKED_ORDERS
+from gemmd._graph.operands import dtype_of
+from gemmd._graph.quantized import Quantized, parts
+from gemmd._graph.remote_array import Owner, RemoteArray
+from gemmd._graph.view import Shape, View
+from gemmd._transport.connection import Connection
+from gemmd._transport.router import Needs
+from gemmd._transport.session import Session
+from gemmd.v1 import buffer_pb2, matrix_pb2
+
+
+def zeros(session: Session, client: Owner, shape: Shape, dtype: _dtypes.DType) -> RemoteArray:
+    request = buffer_pb2.CreateBufferRequest()
+    host.describe(
+        np.broadcast_to(np.zeros((1, 1), dtype), (1, 1, *shape)[-max(len(shape), 2) :]),
+        request.description,
+    )
+    return RemoteArray(client, _create(session, request, []), View.whole(dtype, shape))
+
+
+def upload(session: Session, client: Owner, tensor: NDArray[Any] | Quantized) -> RemoteArray:
+    request = buffer_pb2.CreateBufferRequest()
+    quantized = isinstance(tensor, Quantized)
+    if isinstance(tensor, Quantized):
+        pieces = list(parts(tensor, request.description))
+    else:
+        pieces = [(tensor, request.description)]
+    payloads = [host.encode(np.atleast_2d(array), place) for array, place in pieces]
+    buffer = _create(session, request, payloads)
+    return RemoteArray(client, buffer, View.whole(dtype_of(tensor), tensor.shape, quantized))
+
+
+def overwrite(session: Session, array: RemoteArray, values: NDArray[Any]) -> None:
+    """Refills the first rows of a matrix from `zeros`, taking no more memory on the server."""
+    data = np.ascontiguousarray(values, array.dtype).ravel().view(np.uint8)
+    holder = session.router.choose(Needs(array.id))
+    holder.transfers.upload(data, array.id, 0, session.timeout)
+
+
+def get(session: Session, client: Owner, name: str) -> RemoteArray:
+    def attempt(connection: Connection, timeout: float | None) -> RemoteArray:
+        found = _look_up(connection, timeout, matrix_pb2.BufferRef(name=name))
+        if not found.HasField("matrix"):
+            raise TypeError(f"buffer {name!r} is plain bytes, with no type or shape")
+        buffer = Buffer(found.id, name=name)
+        return RemoteArray(client, buffer, View.described_by(found.matrix))
+
+    return session.run(Needs(names=(name,)), attempt)
+
+
+def fetch(session: Session, client: Owner, array: RemoteArray) -> NDArray[Any] | Quantized:
+    view = array._view
+    fits_a_reply = math.prod(view.shape) * view.dtype.itemsize <= session.chunk_bytes
+    result: NDArray[Any] | Quantized
+    if view.is_matrix and not view.quantized and (view.windowed or fits_a_reply):
+        result = client.convert(array)
+        return result
+    reference = matrix_pb2.BufferRef()
+    array._buffer.refer(reference)
+
+    def read_in_place(
+        connection: Connection, timeout: float | None
+    ) -> NDArray[Any] | Quantized | None:
+        found = _look_up(connection, timeout, reference)
+        stored = View.described_by(found.matrix)
+        if _layout_of(stored) != _layout_of(view):
+            raise ValueError(
+                f"{array.name!r} is now {stored.dtype} of shape {stored.shape}; get it again"
+            )
+        if found.matrix.order in PACKED_ORDERS:
+            return None
+        for part in (found.matrix, found.matrix.scales.matrix, found.matrix.scales.multiplier):
+            if part.HasField("buffer"):
+                part.buffer.id = found.id  # All chunks come from one version of a name.
+        return read(connection, session.timeout, found.matrix, view)
+
+    needs = Needs(names=(array.name,), temporaries=True) if array.name else Needs(array.id)
+    stored = session.run(needs, read_in_place)
+    if stored is None and view.quantized:
+        raise ValueError("a quantized array in a packed layout cannot be fetched; dequantize it")
+    result = client.convert(array) if stored is None else seen_through(stored, view)
+    return result
+
+
+def _layout_of(view: View) -> tuple[object, ...]:
+    return view.dtype, math.prod(view.batch), view.stored, view.quantized
+
+
+def _create(
+    session: Session, request: buffer_pb2.CreateBufferRequest, payloads: list[NDArray[np.uint8]]
+) -> Buffer:
+    """A described buffer, whose elements, scales and multiplier are the `payloads`."""
+
+    def attempt(connection: Connection, timeout: float | None) -> Buffer:
+        created = connection.create_buffer(request, timeout).buffer
+        buffer, matrix = connection.adopt(created.id), created.matrix
+        places = (matrix, matrix.scales.matrix, matrix.scales.multiplier)
+        for payload, place in zip(payloads, places, strict=False):
+            connection.transfers.upload(payload, buffer.id, place.buffer.offset, session.timeout)
+        return buffer
+
+    return session.run(Needs(keeps=True), attempt)
+
+
+def _look_up(
+    connection: Connection, timeout: float | None, reference: matrix_pb2.BufferRef
+) -> buffer_pb2.Buffer:
+    request = buffer_pb2.GetBufferRequest(buffer=reference)
+    return connection.endpoint.call_once(request, buffer_pb2.GetBufferResponse, timeout).buffer

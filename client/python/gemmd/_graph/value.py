@@ -1,0 +1,76 @@
+"""The results of recorded ops."""
+
+import dataclasses
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, Self, TypeAlias
+
+from numpy.typing import DTypeLike, NDArray
+
+from gemmd._graph.array import Array, Operators
+from gemmd._graph.operands import Destination
+from gemmd._graph.view import Shape, View
+from gemmd.v1 import matrix_pb2
+
+Locator: TypeAlias = Callable[[Any], matrix_pb2.Matrix]
+
+OUTPUT = operator.attrgetter("output")
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Slot:
+    """One result of an op.
+
+    Attributes:
+        output: Where the request asks for it.
+        locate: Finds it in the op's response.
+        view: Its type and shape.
+        keep: Whether it stays on the server when it is asked for.
+        out: The caller's array for it.
+        typed: Whether the op takes a type for it, rather than having its own.
+        host_shape: The shape that the same bytes have in this process, if it is not the view's.
+        packed_shape: Likewise for a result in a `MatrixLayout`, whose elements are out of order.
+        written: Whether the server writes `out` itself, rather than the client after the reply.
+        step: The index of its op.
+        index: Its position among all results.
+    """
+
+    output: matrix_pb2.Output
+    locate: Locator
+    view: View
+    keep: bool = False
+    out: Destination | None = None
+    typed: bool = True
+    host_shape: Shape | None = None
+    packed_shape: Shape | None = None
+    written: bool = False
+    step: int = -1
+    index: int = -1
+
+    @property
+    def size(self) -> int:
+        """At least its bytes in a reply, but for the padding of its scales."""
+        view = self.view
+        elements = math.prod(self.packed_shape or view.shape)
+        return elements * view.dtype.itemsize * (2 if view.quantized else 1)
+
+
+class Value(Array):
+    """The result of a step in a `Program`. Its operators record more steps."""
+
+    _resident = False
+
+    def __init__(self, owner: Operators, slot: Slot, view: View, out: Destination | None) -> None:
+        super().__init__(owner, view)
+        self._slot = slot
+        self._out = out
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        raise TypeError("a Value has no elements yet; pass it to its program's run()")
+
+    def __repr__(self) -> str:
+        return f"Value(shape={self.shape}, dtype={self.dtype})"
+
+    def _viewed(self, view: View) -> Self:
+        return type(self)(self._owner, self._slot, view, None)

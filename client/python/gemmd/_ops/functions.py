@@ -1,0 +1,262 @@
+"""Conversions, and functions of elements and of rows."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from gemmd import _dtypes
+from gemmd._graph.array import Array
+from gemmd._graph.choices import choose, wire_values
+from gemmd._graph.host import as_numpy
+from gemmd._graph.layouts import MatrixLayout, packed_shape
+from gemmd._graph.operands import Destination, Operand, as_plain, dtype_of, in_batch, result_type
+from gemmd._graph.recorder import Recorder
+from gemmd._graph.value import OUTPUT, Slot
+from gemmd._graph.view import View
+from gemmd._ops.base import OperationsBase, R
+from gemmd._ops.products import Activation
+from gemmd.v1 import program_pb2
+
+_ACTIVATIONS: dict[Activation, program_pb2.Function] = wire_values(Activation, program_pb2.Function)
+_KEEP_INTEGERS = (
+    program_pb2.FUNCTION_ADD,
+    program_pb2.FUNCTION_SUBTRACT,
+    program_pb2.FUNCTION_MULTIPLY,
+    program_pb2.FUNCTION_RELU,
+)
+_NUMBERS = (bool, int, float, complex)
+
+
+class Functions(OperationsBase[R]):
+    def convert(
+        self,
+        x: Operand,
+        dtype: DTypeLike | None = None,
+        *,
+        keep: bool = False,
+        out: Destination | None = None,
+    ) -> R:
+        """A copy of `x`, in `dtype` if given.
+
+        Floats round to nearest even, and saturate in FP8 and FP4. A float becomes an integer by
+        dropping its fraction and saturating. Integers wrap.
+        """
+        source = as_plain("x", x)
+        target = _dtypes.native((source if out is None else out).dtype if dtype is None else dtype)
+        recorder = self._begin()
+        value = recorder.convert(source, View.whole(target, source.shape), keep, out)
+        return self._end(recorder, [value])[0]
+
+    def pack(
+        self,
+        x: Operand,
+        layout: MatrixLayout,
+        dtype: DTypeLike | None = None,
+        *,
+        keep: bool = False,
+    ) -> R:
+        """`convert` into the layout that another kernel wants, with zeros as padding.
+
+        The result has one axis for each matrix, with the elements as they lie in memory. On the
+        server, as a `RemoteArray` or a `Value`, it keeps the shape and the meaning of `x`.
+        """
+        source = as_plain("x", x)
+        view = View.whole(_dtypes.native(source.dtype if dtype is None else dtype), source.shape)
+        op = program_pb2.ConvertOp()
+        slot = Slot(op.output, OUTPUT, view, keep, packed_shape=packed_shape(layout, source.shape))
+        layout._fill(op.output)
+        recorder = self._begin()
+        op.transpose = recorder.place_as_stored(source, op.input)
+        return self._end(recorder, recorder.add(op, slot))[0]
+
+    def unpack(
+        self,
+        packed: ArrayLike,
+        layout: MatrixLayout,
+        shape: Sequence[int],
+        dtype: DTypeLike | None = None,
+        *,
+        keep: bool = False,
+        out: Destination | None = None,
+    ) -> R:
+        """The inverse of `pack`: the array of `shape` that lies in `packed`, in this process."""
+        elements, shape = as_numpy(packed), tuple(shape)
+        stored = packed_shape(layout, shape)
+        if elements.shape != stored:
+            raise ValueError(
+                f"packed has shape {elements.shape}, but {shape} in {layout} needs {stored}"
+            )
+        target = (elements if out is None else out).dtype if dtype is None else dtype
+        recorder = self._begin()
+        op = program_pb2.ConvertOp()
+        recorder.place(np.ascontiguousarray(elements)[..., None, :], op.input)
+        op.input.rows, op.input.cols = shape[-2:]
+        op.input.leading_dimension = 0
+        layout._fill(op.input)
+        slot = Slot(op.output, OUTPUT, View.whole(_dtypes.native(target), shape), keep, out)
+        return self._end(recorder, recorder.add(op, slot))[0]
+
+    def add(
+        self, x: Operand, y: Operand, *, keep: bool = False, out: Destination | None = None
+    ) -> R:
+        """`x + y`, with NumPy's broadcasting. `out` may be `x` or `y`."""
+        return self._elementwise(program_pb2.FUNCTION_ADD, (x, y), keep, out)
+
+    def subtract(
+        self, x: Operand, y: Operand, *, keep: bool = False, out: Destination | None = None
+    ) -> R:
+        """`x - y`, as in `add`."""
+        return self._elementwise(program_pb2.FUNCTION_SUBTRACT, (x, y), keep, out)
+
+    def multiply(
+        self, x: Operand, y: Operand, *, keep: bool = False, out: Destination | None = None
+    ) -> R:
+        """`x * y`, as in `add`."""
+        return self._elementwise(program_pb2.FUNCTION_MULTIPLY, (x, y), keep, out)
+
+    def divide(
+        self, x: Operand, y: Operand, *, keep: bool = False, out: Destination | None = None
+    ) -> R:
+        """`x / y`, as in `add`."""
+        return self._elementwise(program_pb2.FUNCTION_DIVIDE, (x, y), keep, out)
+
+    def sqrt(self, x: Operand, *, keep: bool = False, out: Destination | None = None) -> R:
+        """The square root of each element."""
+        return self._elementwise(program_pb2.FUNCTION_SQRT, (x,), keep, out)
+
+    def activate(
+        self,
+        x: Operand,
+        activation: Activation,
+        *,
+        keep: bool = False,
+        out: Destination | None = None,
+    ) -> R:
+        """One of `gemm`'s activations, of each element."""
+        return self._elementwise(choose("activation", _ACTIVATIONS, activation), (x,), keep, out)
+
+    def rms_norm(
+        self,
+        x: Operand,
+        weight: Operand | None = None,
+        *,
+        epsilon: float = 1e-6,
+        out_dtype: DTypeLike | None = None,
+        keep: bool = False,
+        out: Destination | None = None,
+    ) -> R:
+        """`x / sqrt(mean(x**2) + epsilon) * weight` along the last axis, computed in float32."""
+        recorder = self._begin()
+        op, view = _norm_op(recorder, x, weight, epsilon)
+        normalized = view._replace(dtype=result_type(view.dtype, out_dtype, out))
+        slot = Slot(op.output, OUTPUT, normalized, keep, out)
+        return self._end(recorder, recorder.add(op, slot))[0]
+
+    def add_rms_norm(
+        self,
+        x: Operand,
+        residual: Operand,
+        weight: Operand | None = None,
+        *,
+        epsilon: float = 1e-6,
+        out_dtype: DTypeLike | None = None,
+        keep: bool = False,
+        out: tuple[Destination, Destination] | None = None,
+    ) -> tuple[R, R]:
+        """`rms_norm(x + residual)` and that sum, in one pass. `out` may be `(x, residual)`."""
+        recorder = self._begin()
+        op, view = _norm_op(recorder, x, weight, epsilon)
+        recorder.place(as_plain("residual", residual), op.residual)
+        outs = out or (None, None)
+        normalized = view._replace(dtype=result_type(view.dtype, out_dtype, outs[0]))
+        total = view._replace(dtype=result_type(view.dtype, None, outs[1]))
+        values = recorder.add(
+            op,
+            Slot(op.output, OUTPUT, normalized, keep, outs[0]),
+            Slot(op.sum, operator.attrgetter("sum"), total, keep, outs[1]),
+        )
+        first, second = self._end(recorder, values)
+        return first, second
+
+    def top_k(
+        self,
+        x: Operand,
+        k: int,
+        *,
+        keep: bool = False,
+        out: tuple[Destination, Destination] | None = None,
+    ) -> tuple[R, R]:
+        """The `k` largest elements along the last axis, largest first, and their int64 indices.
+
+        Ties go to the lowest index, and NaN comes last. In a program, a product that feeds only
+        this step never exists as a whole.
+        """
+        scores = as_plain("x", x)
+        recorder = self._begin()
+        op = program_pb2.TopKOp(k=k)
+        recorder.place(scores, op.input)
+        view = View.whole(dtype_of(scores), (*scores.shape[:-1], k))
+        outs = out or (None, None)
+        values = recorder.add(
+            op,
+            Slot(op.scores, operator.attrgetter("scores"), view, keep, outs[0]),
+            Slot(
+                op.indices,
+                operator.attrgetter("indices"),
+                view._replace(dtype=_dtypes.I64),
+                keep,
+                outs[1],
+            ),
+        )
+        first, second = self._end(recorder, values)
+        return first, second
+
+    def _elementwise(
+        self,
+        function: program_pb2.Function,
+        arguments: tuple[Operand, ...],
+        keep: bool,
+        out: Destination | None,
+    ) -> R:
+        tensors, dtype = _promoted(arguments, keeps_integers=function in _KEEP_INTEGERS)
+        shape = np.broadcast_shapes(*(tensor.shape for tensor in tensors))
+        view = View.whole(result_type(dtype, None, out), shape)
+        recorder = self._begin()
+        op = program_pb2.ElementwiseOp(function=function)
+        for name, tensor in zip("xy", tensors, strict=False):
+            recorder.place(in_batch(name, tensor, view.batch), getattr(op, name))
+        slot = Slot(op.output, OUTPUT, view, keep, out)
+        return self._end(recorder, recorder.add(op, slot))[0]
+
+
+def _promoted(
+    arguments: tuple[Operand, ...], keeps_integers: bool
+) -> tuple[list[NDArray[Any] | Array], _dtypes.DType]:
+    """The arguments as arrays, and the result's type, in which Python numbers have no say."""
+    tensors = [as_plain(name, value) for name, value in zip("xy", arguments, strict=False)]
+    numbers = [index for index, value in enumerate(arguments) if type(value) in _NUMBERS]
+    if len(numbers) == 1 and len(tensors) == 2:
+        (index,) = numbers
+        dtype = _dtypes.with_number(dtype_of(tensors[1 - index]), np.asarray(tensors[index]).item())
+    else:
+        dtype = _dtypes.promote(dtype_of(tensors[0]), dtype_of(tensors[-1]))
+    if _dtypes.is_integer(dtype) and not keeps_integers:
+        dtype = _dtypes.F64
+    for index in numbers:  # The server computes narrower floats in float32.
+        carrier = dtype if _dtypes.is_integer(dtype) else _dtypes.promote(dtype, _dtypes.F32)
+        tensors[index] = np.array(arguments[index], carrier)
+    return tensors, dtype
+
+
+def _norm_op(
+    recorder: Recorder, x: Operand, weight: Operand | None, epsilon: float
+) -> tuple[program_pb2.AddRmsNormOp, View]:
+    rows = as_plain("x", x)
+    op = program_pb2.AddRmsNormOp(epsilon=epsilon)
+    recorder.place(rows, op.x)
+    if weight is not None:
+        recorder.place(as_plain("weight", weight), op.weight)
+    return op, View.whole(dtype_of(rows), rows.shape)

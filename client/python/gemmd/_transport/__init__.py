@@ -1,0 +1,1 @@
+"""Connections, replicas, retries and buffers. It moves messages, and knows no operation."""

@@ -1,0 +1,211 @@
+"""The gRPC connections to one address."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import grpc
+from google.protobuf.message import Message
+
+from gemmd import _reasons
+from gemmd._errors import Error, NotFoundError, from_rpc_error
+from gemmd._transport.addresses import Target
+from gemmd._transport.credentials import Credentials
+from gemmd._transport.retries import Retries, is_transient
+from gemmd.v1 import service_pb2
+
+CONTROL_CHANNEL = 0
+BULK_CHANNELS = range(1, 9)
+
+_Response = TypeVar("_Response", bound=Message)
+_SERVICE = "/gemmd.v1.GemmService/"
+
+_CHANNEL_OPTIONS = (
+    ("grpc.max_send_message_length", -1),
+    ("grpc.max_receive_message_length", -1),
+    # Without this, channels to one address share a connection.
+    ("grpc.use_local_subchannel_pool", 1),
+    # gRPC's own retries keep a copy of every message; `Endpoint.call_raw` has it anyway.
+    ("grpc.enable_retries", 0),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.min_reconnect_backoff_ms", 5000),  # Despite its name: the time allowed to connect.
+    ("grpc.keepalive_time_ms", 15000),
+    ("grpc.keepalive_timeout_ms", 10000),
+    ("grpc.http2.max_pings_without_data", 0),
+    # These let a chunk leave in one write and arrive in few reads.
+    ("grpc.http2.max_frame_size", 4 << 20),
+    ("grpc.http2.lookahead_bytes", 8 << 20),
+    ("grpc.http2.write_buffer_size", 4 << 20),
+    ("grpc.experimental.tcp_read_chunk_size", 1 << 20),
+    ("grpc.experimental.tcp_max_read_chunk_size", 4 << 20),
+)
+
+
+class _Channel:
+    def __init__(self, target: Target, credentials: Credentials) -> None:
+        options: list[tuple[str, int | str]] = list(_CHANNEL_OPTIONS)
+        # This is also the name that the server's certificate must have.
+        if authority := credentials.server_name or target.authority:
+            options.append(("grpc.default_authority", authority))
+        if target.authority:  # `no_proxy` lists names, and would not match what they resolve to.
+            options.append(("grpc.enable_http_proxy", 0))
+        if credentials.channel:
+            self.grpc = grpc.secure_channel(target.address, credentials.channel, options)
+        else:
+            self.grpc = grpc.insecure_channel(target.address, options)
+        self._methods: dict[str, grpc.UnaryUnaryMultiCallable[bytes, bytes]] = {}
+
+    def method(self, name: str) -> "grpc.UnaryUnaryMultiCallable[bytes, bytes]":
+        if name not in self._methods:
+            self._methods[name] = self.grpc.unary_unary(_SERVICE + name)
+        return self._methods[name]
+
+
+class Endpoint:
+    """One channel carries calls, and others carry chunks, so that those never delay a call.
+
+    Thread-safe. A channel connects when it is first used.
+    """
+
+    def __init__(self, target: Target, credentials: Credentials) -> None:
+        self.address = target.address
+        self.authority = target.authority or target.address
+        self.name = f"{target.authority} ({target.address})" if target.authority else target.address
+        self._target = target
+        self._credentials = credentials
+        self._pid = os.getpid()
+        self._closed = False
+        self._lock = threading.Lock()
+        self._channels: dict[int, _Channel] = {}
+
+    @property
+    def inherited(self) -> bool:
+        """Whether this process is a fork of the one that connected."""
+        return os.getpid() != self._pid
+
+    def check_usable(self) -> None:
+        if self._closed:
+            raise RuntimeError(f"the connection to {self.name} is closed")
+        if self.inherited:
+            raise RuntimeError("a gemmd client does not survive fork(); connect in each process")
+
+    def call(
+        self, request: Message, response_type: type[_Response], timeout: float | None
+    ) -> _Response:
+        """Calls the RPC that takes `request`, as `call_raw` does."""
+        reply = self.call_raw(_method_of(request), request.SerializeToString(), timeout)
+        return response_type.FromString(reply)
+
+    def call_once(
+        self, request: Message, response_type: type[_Response], timeout: float | None
+    ) -> _Response:
+        reply = self.call_raw_once(_method_of(request), request.SerializeToString(), timeout)
+        return response_type.FromString(reply)
+
+    def call_raw_once(
+        self, method: str, request: bytes, timeout: float | None, channel: int = CONTROL_CHANNEL
+    ) -> bytes:
+        call = self._channel(channel).method(method)
+        try:
+            return call(request, timeout, self._credentials.metadata)
+        except grpc.RpcError as failure:
+            errors = [from_rpc_error(failure, self.name)]
+        # Raised here, it does not drag along gRPC's exception, which cannot be pickled. In a local
+        # variable it would form a cycle with its traceback, and keep the callers' arrays on the
+        # server until the next garbage collection.
+        raise errors.pop()
+
+    def call_raw(
+        self, method: str, request: bytes, timeout: float | None, channel: int = CONTROL_CHANNEL
+    ) -> bytes:
+        """Calls `method`, again for a while if the server is unavailable or overloaded.
+
+        A request that writes or creates buffers must have a request id.
+        """
+        retries = Retries(timeout)
+        while True:
+            try:
+                return self.call_raw_once(method, request, timeout, channel)
+            except Error as error:
+                if not is_transient(error):
+                    raise
+                if not retries.allow(error):
+                    error._lost, error._retried = False, True
+                    raise
+            timeout = retries.wait()
+
+    def call_in_bulk(
+        self, method: str, request: bytes, timeout: float | None, channel: int
+    ) -> bytes:
+        """Like `call_raw`, for a channel that a load balancer may have sent to another replica."""
+        try:
+            return self.call_raw(method, request, timeout, channel)
+        except NotFoundError as error:
+            if error.reason != _reasons.WRONG_INSTANCE or channel == CONTROL_CHANNEL:
+                raise
+        with self._lock:
+            self._channels.pop(channel, None)  # It closes after its last call, and is dialed anew.
+        return self.call_raw(method, request, timeout)
+
+    def execute_stream(self, requests: Iterator[bytes]) -> Iterator[bytes]:
+        call: grpc.StreamStreamMultiCallable[bytes, bytes]
+        call = self._channel(CONTROL_CHANNEL).grpc.stream_stream(_SERVICE + "ExecuteStream")
+        return call(requests, metadata=self._credentials.metadata)
+
+    def ask_info(self, timeout: float) -> Callable[[], service_pb2.GetServerInfoResponse | Error]:
+        """Starts `GetServerInfo`, and returns a function that waits for its outcome."""
+        call = self._channel(CONTROL_CHANNEL).method("GetServerInfo")
+        future = call.future(b"", timeout, self._credentials.metadata)
+
+        def outcome() -> service_pb2.GetServerInfoResponse | Error:
+            failure = future.exception()
+            if isinstance(failure, grpc.RpcError):
+                return from_rpc_error(failure, self.name)
+            return service_pb2.GetServerInfoResponse.FromString(future.result())
+
+        return outcome
+
+    def redial(self) -> None:
+        """Later calls get new channels. The old ones close after their last calls."""
+        with self._lock:
+            self._channels.clear()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            while self._channels:
+                self._channels.popitem()[1].grpc.close()
+
+    def _channel(self, index: int) -> _Channel:
+        self.check_usable()
+        channel = self._channels.get(index)
+        if channel is None:
+            with self._lock:
+                self.check_usable()
+                if index not in self._channels:
+                    self._channels[index] = _Channel(self._target, self._credentials)
+                channel = self._channels[index]
+        return channel
+
+
+def new_request_id() -> str:
+    return os.urandom(16).hex()
+
+
+def field_header(number: int, size: int) -> bytes:
+    """What precedes the `size` bytes of a length-delimited protobuf field, numbered below 16.
+
+    Framing a payload by hand saves the two copies that protobuf would make of it.
+    """
+    header = bytearray((number << 3 | 2,))
+    while size >= 0x80:
+        header.append(size & 0x7F | 0x80)
+        size >>= 7
+    header.append(size)
+    return bytes(header)
+
+
+def _method_of(request: Message) -> str:
+    return type(request).__name__.removesuffix("Request")

@@ -1,0 +1,91 @@
+"""Keeps unnamed buffers alive while they are in use, and deletes them afterwards."""
+
+import queue
+import threading
+import time
+
+from gemmd._errors import DeadlineExceededError, Error, UnavailableError
+from gemmd._transport.endpoint import Endpoint
+from gemmd.v1 import buffer_pb2, matrix_pb2
+
+_CALL_SECONDS = 5.0
+_RENEWALS_PER_LEASE = 4
+
+
+class Leases:
+    """A thread that renews and deletes the buffers of one connection. Thread-safe."""
+
+    def __init__(self, endpoint: Endpoint, lease: float, ids_per_call: int) -> None:
+        self._endpoint = endpoint
+        self._interval = lease / _RENEWALS_PER_LEASE
+        self._ids_per_call = ids_per_call
+        self._held: set[str] = set()
+        # An id to delete, an event to set, or None to stop. The garbage collector can put to a
+        # SimpleQueue at any point of any thread, where taking a lock could deadlock.
+        self._requests: queue.SimpleQueue[str | threading.Event | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="gemmd-leases", daemon=True)
+        self._thread.start()
+
+    def hold(self, buffer_id: str) -> None:
+        self._held.add(buffer_id)
+
+    def disown(self, buffer_id: str) -> None:
+        """Stops renewing the buffer, and never deletes it."""
+        self._held.discard(buffer_id)
+
+    def release(self, buffer_id: str) -> None:
+        """Deletes the buffer soon, if it is held. Safe in a finalizer."""
+        self._requests.put(buffer_id)
+
+    def flush(self) -> None:
+        """Waits for the deletion of what has been released."""
+        done = threading.Event()
+        self._requests.put(done)
+        done.wait(_CALL_SECONDS)
+
+    def close(self) -> None:
+        """Deletes every buffer that is held."""
+        self._requests.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        renew_at = time.monotonic() + self._interval
+        reachable = True
+        while True:
+            if time.monotonic() >= renew_at:
+                renew_at = time.monotonic() + self._interval
+                reachable = self._renew()
+            try:
+                request = self._requests.get(timeout=max(renew_at - time.monotonic(), 0))
+            except queue.Empty:
+                continue
+            if request is None:
+                break
+            if isinstance(request, threading.Event):
+                request.set()
+            elif request in self._held:
+                self._held.discard(request)
+                # One timeout is enough for a backlog; what is skipped expires by itself.
+                reachable = (reachable and self._delete(request)) or self._requests.empty()
+        while self._held and self._delete(self._held.pop()):
+            pass
+
+    def _renew(self) -> bool:
+        ids = list(self._held.copy())
+        for start in range(0, len(ids), self._ids_per_call):
+            request = buffer_pb2.RenewBuffersRequest(ids=ids[start : start + self._ids_per_call])
+            try:
+                reply = self._endpoint.call(request, buffer_pb2.RenewBuffersResponse, _CALL_SECONDS)
+            except Error:
+                return False  # The lease outlasts a few failed renewals.
+            self._held.difference_update(reply.missing_ids)
+        return True
+
+    def _delete(self, buffer_id: str) -> bool:
+        """Returns whether the server answered."""
+        request = buffer_pb2.DeleteBufferRequest(buffer=matrix_pb2.BufferRef(id=buffer_id))
+        try:
+            self._endpoint.call_once(request, buffer_pb2.DeleteBufferResponse, _CALL_SECONDS)
+        except Error as error:
+            return not isinstance(error, UnavailableError | DeadlineExceededError)
+        return True

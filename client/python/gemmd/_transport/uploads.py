@@ -1,0 +1,49 @@
+"""Operands that are too large for a message, and go to whichever replica runs their call."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+from google.protobuf.message import Message
+from numpy.typing import NDArray
+
+from gemmd._buffer import Buffer
+from gemmd._transport.connection import Connection
+from gemmd.v1 import buffer_pb2, matrix_pb2
+
+
+class Upload:
+    """One operand's bytes, and their copies in temporary buffers."""
+
+    def __init__(self, data: NDArray[np.uint8]) -> None:
+        self._data = data
+        self._copies: dict[Connection, Buffer] = {}
+
+    def detach(self) -> None:
+        """Stops depending on the caller's array."""
+        self._data = self._data.copy()
+
+    def on(self, connection: Connection, timeout: float | None) -> Buffer:
+        """Its buffer on that replica, which is filled at the first use."""
+        buffer = self._copies.get(connection)
+        if buffer is None:
+            request = buffer_pb2.CreateBufferRequest(bytes=self._data.size)
+            reply = connection.create_buffer(request, timeout, temporary=True)
+            buffer = connection.adopt(reply.buffer.id)
+            connection.transfers.upload(self._data, buffer.id, 0, timeout)
+            self._copies[connection] = buffer
+        return buffer
+
+    def forget(self, connection: Connection) -> None:
+        self._copies.pop(connection, None)
+
+
+def places_in(
+    message: Message, uploads: Mapping[str, Upload]
+) -> Iterator[tuple[matrix_pb2.BufferRef, Upload]]:
+    """The references in `message` whose ids are keys of `uploads`."""
+    if isinstance(message, matrix_pb2.BufferRef) and message.id in uploads:
+        yield message, uploads[message.id]
+    for field, value in message.ListFields():
+        if field.message_type:
+            for child in value if field.is_repeated else (value,):
+                yield from places_in(child, uploads)
