@@ -143,8 +143,8 @@ Case CaseOf(const char* name, size_t first_layer, bool fp8, double target) {
 }  // namespace
 
 std::vector<Case> ExpertCases() {
-  return {CaseOf("kernel/experts", 0, false, 0.97), CaseOf("kernel/experts_many", 2, false, 1.1),
-          CaseOf("kernel/experts_fp8", 0, true, 1.5)};
+  return {CaseOf("kernel/experts", 0, false, 1), CaseOf("kernel/experts_many", 2, false, 1.3),
+          CaseOf("kernel/experts_fp8", 0, true, 1.75)};
 }
 
 }  // namespace gemmd::bench

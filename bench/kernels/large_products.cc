@@ -1,4 +1,6 @@
 // The kernel/* cases that are one large product.
+#include <algorithm>
+
 #include <absl/strings/str_cat.h>
 
 #include "bench/kernels/cases.h"
@@ -13,12 +15,11 @@ Problem Cube(DataType operands, DataType result, int64_t side) {
   return ProblemOf(operands, result, side, side, side);
 }
 
-ProductOutcome Measure(const Reporter& reporter, const std::string& shape, const Problem& problem,
-                       double target) {
+void Measure(const Reporter& reporter, const std::string& shape, const Problem& problem,
+             double target) {
   const ProductOutcome outcome = Contest(problem);
   reporter.LowerIsBetter({shape, outcome.library + (problem.library_unquantized ? " in BF16" : ""),
                           outcome.microseconds.ours, outcome.microseconds.baseline, "us", target});
-  return outcome;
 }
 
 void MeasureDense(const Reporter& reporter) {
@@ -38,7 +39,7 @@ void MeasureDense(const Reporter& reporter) {
 }
 
 void MeasureOdd(const Reporter& reporter) {
-  Measure(reporter, "BF16 4095^3", Cube(kBF16, kBF16, 4095), 3.5);
+  Measure(reporter, "BF16 4095^3", Cube(kBF16, kBF16, 4095), 4.5);
 }
 
 void MeasureMxDense(const Reporter& reporter) {
@@ -63,10 +64,16 @@ void MeasureWeights(const Reporter& reporter, Recipe recipe, double target) {
   }
 }
 
+// In turns with the split kernel the library runs a tenth slower than in kernel/dense. So it is
+// timed as it is there too, and its better time counts.
 void MeasureSplit(const Reporter& reporter) {
   Problem problem = Cube(kF32, kF32, 8192);
+  const double dense = Contest(problem).microseconds.baseline;
   problem.precision = Precision::kSplit;
-  const Pair errors = Measure(reporter, "FP32 8192^3", problem, 1.6).errors;
+  const ProductOutcome split = Contest(problem);
+  reporter.LowerIsBetter({"FP32 8192^3", split.library, split.microseconds.ours,
+                          std::min(dense, split.microseconds.baseline), "us", 2.5});
+  const Pair& errors = split.errors;
   reporter.LowerIsBetter(
       {"its relative error", "cuBLASLt", errors.ours * 1e6, errors.baseline * 1e6, "ppm", 1});
 }
@@ -78,9 +85,9 @@ std::vector<Case> LargeProductCases() {
           {"kernel/odd", MeasureOdd},
           {"kernel/mx_dense", MeasureMxDense},
           {"kernel/weights_fp8",
-           [](const Reporter& reporter) { MeasureWeights(reporter, Recipe::kMxfp8, 1.4); }},
+           [](const Reporter& reporter) { MeasureWeights(reporter, Recipe::kMxfp8, 1.2); }},
           {"kernel/weights_fp4",
-           [](const Reporter& reporter) { MeasureWeights(reporter, Recipe::kNvfp4, 2.0); }},
+           [](const Reporter& reporter) { MeasureWeights(reporter, Recipe::kNvfp4, 1.5); }},
           {"kernel/fp32_split", MeasureSplit}};
 }
 

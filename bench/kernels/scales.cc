@@ -188,7 +188,7 @@ void MeasureQuantize(const Reporter& reporter) {
     }
   }
   reporter.LowerIsBetter(
-      {"BF16 16384x16384 to swizzled MXFP8", "GPU copy", time.ours, time.baseline, "us", 0.8});
+      {"BF16 16384x16384 to swizzled MXFP8", "GPU copy", time.ours, time.baseline, "us", 0.9});
 }
 
 }  // namespace
@@ -209,15 +209,15 @@ std::vector<Case> ScaleCases() {
          MeasureScales(r, kSwizzle, Form::kSingle, 1, 65536, 4096, 0.88);
        }},
       {"scales/unswizzle",
-       [](const Reporter& r) { MeasureScales(r, kUnswizzle, Form::kSingle, 1, 16384, 512, 0.85); }},
+       [](const Reporter& r) { MeasureScales(r, kUnswizzle, Form::kSingle, 1, 16384, 512, 0.9); }},
       {"scales/list",
-       [](const Reporter& r) { MeasureScales(r, kSwizzle, Form::kList, 256, 512, 128, 0.7); }},
+       [](const Reporter& r) { MeasureScales(r, kSwizzle, Form::kList, 256, 512, 128, 0.78); }},
       {"scales/grouped", both_ways({"64 of data 2048x4096", kSwizzle, Form::kSingle, false,
                                     std::vector<int64_t>(64, 2048), 4096},
-                                   0.8)},
+                                   0.95)},
       {"scales/ragged",
        both_ways({"64 of data (0..4032)x4096", kSwizzle, Form::kGroup, false, RaggedRows(), 4096},
-                 0.7)},
+                 0.8)},
       {"scales/block",
        [](const Reporter& r) {
          Measure(r, {"data 16384x16384", kBlock1dToMxfp8, Form::kSingle, false, {16384}, 16384},

@@ -1,5 +1,4 @@
-// The kernel/* cases that are many small products. A list's table, like the library's arrays of
-// pointers, is on the device before the timing starts.
+// The kernel/* cases that are many small products.
 #include <algorithm>
 #include <numeric>
 #include <random>
@@ -71,6 +70,9 @@ void MeasureTinyBatched(const Reporter& reporter) {
   for (const int64_t n : {8, 16, 32}) MeasureTiny(reporter, kBF16, n);
 }
 
+// Two races, each with both sides timed alike. From CUDA graphs, no work of the host counts, and
+// our tables are on the device beforehand. As ordinary calls, ours builds and uploads its table
+// each time, and the library may use its grouped call, which takes the shapes from the host.
 void MeasureMixedSides(const Reporter& reporter, int step) {
   constexpr int kProblems = 1024;
   constexpr int kSets = 5;
@@ -80,6 +82,7 @@ void MeasureMixedSides(const Reporter& reporter, int step) {
   std::vector<BatchedLibrary> library;
   std::vector<kernels::WorkList> lists;
   std::vector<DeviceMemory> tables;
+  std::vector<server::Op> steps;
   std::vector<server::Product> products;
   for (int set = 0; set < kSets; ++set) {
     std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
@@ -98,27 +101,38 @@ void MeasureMixedSides(const Reporter& reporter, int step) {
       products.push_back({{next(m, k)}, {next(k, n)}, {.d = next(m, n)}});
       placed.push_back(Placed(bench, products.back()));
     }
+    steps.emplace_back(server::Gemm{{}, {products.begin(), products.end()}});
     library.emplace_back(placed, bench.stream());
     const kernels::WorkList& list = lists.emplace_back(kernels::PackMixedGemm(placed));
     tables.push_back(Upload(list.table.data(), std::ssize(list.table)));
   }
-  auto ours = [&] {
+  const int plan = bench.Plan(std::move(steps));
+  const auto race = [&](const char* form, const std::function<void()>& ours,
+                        const std::vector<Runner>& ways) {
+    for (int i = 0; i < kProblems; i += 64) bench.Poison(products[i].results.d);
+    ours();
+    for (int i = 0; i < kProblems; i += 64) bench.CheckProduct(products[i]);
+    const Outcome outcome = Race(bench.stream(), ours, ways);
+    reporter.LowerIsBetter(
+        {absl::StrCat(step == 1 ? "any sides" : absl::StrCat("sides in steps of ", step), form),
+         outcome.library, outcome.microseconds.ours / kSets, outcome.microseconds.baseline / kSets,
+         "us", 1.5});
+  };
+
+  const auto loop = [&] { std::ranges::for_each(library, &BatchedLibrary::Loop); };
+  std::vector<Runner> ways = {{"cuBLAS, loop", loop}};
+  if (library[0].Grouped())
+    ways.push_back(
+        {"cuBLAS, grouped", [&] { std::ranges::for_each(library, &BatchedLibrary::Grouped); }});
+  race(", as calls", [&] { bench.Enqueue(plan); }, ways);
+
+  const auto launch = [&] {
     for (int set = 0; set < kSets; ++set)
       Check(kernels::MixedGemm({}, kBF16, kBF16, lists[set], tables[set].get(), bench.stream()),
             "multiplying");
   };
-  ours();
-  for (int i = 0; i < kProblems; i += 64) bench.CheckProduct(products[i]);
-
-  std::vector<Runner> ways = {
-      {"cuBLAS, loop", [&] { std::ranges::for_each(library, &BatchedLibrary::Loop); }}};
-  if (library[0].Grouped())
-    ways.push_back(
-        {"cuBLAS, grouped", [&] { std::ranges::for_each(library, &BatchedLibrary::Grouped); }});
-  const Outcome outcome = Race(bench.stream(), ours, ways);
-  reporter.LowerIsBetter({step == 1 ? "any sides" : absl::StrCat("sides in steps of ", step),
-                          outcome.library, outcome.microseconds.ours / kSets,
-                          outcome.microseconds.baseline / kSets, "us", 1.5});
+  race(", in graphs", Captured(bench.stream(), launch),
+       {{"cuBLAS, loop", Captured(bench.stream(), loop)}});
 }
 
 void MeasureMixed(const Reporter& reporter) {

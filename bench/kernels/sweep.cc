@@ -91,7 +91,7 @@ void MeasureMean(const Reporter& reporter) {
     logs.baseline += std::log(result.microseconds.baseline) / kProblems;
   }
   reporter.LowerIsBetter({"geometric mean", "the library's best", std::exp(logs.ours),
-                          std::exp(logs.baseline), "us", 1.2});
+                          std::exp(logs.baseline), "us", 1.25});
 }
 
 void MeasureWorst(const Reporter& reporter) {

@@ -61,13 +61,12 @@ class GrpcPeer:
     """See `peer.Peer`."""
 
     name = "grpcio + PyTorch"
-
-    def __str__(self) -> str:
-        return self.name
+    crosses_tcp = True
 
     @contextlib.contextmanager
-    def serve(self, folder: Path, clients: int, device: Device) -> Iterator[None]:
+    def serve(self, folder: Path, clients: int, weights: torch.Tensor) -> Iterator[None]:
         """See `peer.Peer`."""
+        device = Device(weights)
         multiply: grpc.RpcMethodHandler[bytes, bytes]
         multiply = grpc.unary_unary_rpc_method_handler(lambda request, _: _answer(device, request))
         handler = grpc.method_handlers_generic_handler("Peer", {"Multiply": multiply})

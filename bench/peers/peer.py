@@ -23,9 +23,15 @@ class Peer(Protocol):
 
     @property
     def name(self) -> str:
-        """What the results are filed under. Variants of one service have the same name."""
+        """What the results are filed under."""
 
-    def serve(self, folder: Path, clients: int, device: "Device") -> AbstractContextManager[None]:
+    @property
+    def crosses_tcp(self) -> bool:
+        """Whether tensors go through TCP sockets, as between hosts, and not shared memory."""
+
+    def serve(
+        self, folder: Path, clients: int, weights: torch.Tensor
+    ) -> AbstractContextManager[None]:
         """Serves until the context ends, which is after every client is done."""
 
     def connect(self, folder: Path, clients: int, index: int) -> AbstractContextManager[Client]:

@@ -36,16 +36,22 @@ class TorchRpcPeer:
 
     transports: tuple[str, ...]
     channels: tuple[str, ...]
-    name = "torch.distributed.rpc"
 
-    def __str__(self) -> str:
-        return f"{self.name} ({self.transports[0]}, {self.channels[0]})"
+    @property
+    def name(self) -> str:
+        """See `peer.Peer`."""
+        return f"torch.distributed.rpc ({self.transports[0]}, {self.channels[0]})"
+
+    @property
+    def crosses_tcp(self) -> bool:
+        """See `peer.Peer`."""
+        return self.transports == ("uv",)
 
     @contextlib.contextmanager
-    def serve(self, folder: Path, clients: int, device: Device) -> Iterator[None]:
+    def serve(self, folder: Path, clients: int, weights: torch.Tensor) -> Iterator[None]:
         """See `peer.Peer`."""
         global _device
-        _device = device
+        _device = Device(weights)
         with self._joined(folder, clients, rank=0):
             yield
 

@@ -1,6 +1,8 @@
 #include "bench/service/bench_fixture.h"
 
+#include <algorithm>
 #include <format>
+#include <vector>
 
 #include <nlohmann/json.hpp>
 
@@ -35,30 +37,16 @@ std::string BenchFixture::Label(const std::string& name) {
   return std::format("{} {}x{}x{}", name, m, n, k);
 }
 
-const BenchFixture::PeerBests& BenchFixture::Peers(const std::string& workload) {
-  if (!peers_) {
-    peers_.emplace();
-    Subprocess peers(std::format("python3 bench/peers/run_peers.py --shrink={}", shrink()));
-    while (const std::optional<std::string> line = peers.ReadLine()) {
-      const auto row = nlohmann::json::parse(*line);
-      PeerBests& best = (*peers_)[row.at("workload")];
-      const PeerFigure rate = {row.at("peer"), row.at("per_second")};
-      const PeerFigure latency = {rate.peer, row.at("latency_seconds")};
-      const bool first = best.per_second.peer.empty();
-      if (first || rate.value > best.per_second.value) best.per_second = rate;
-      if (first || latency.value < best.latency_seconds.value) best.latency_seconds = latency;
-    }
+PeerLatency BenchFixture::FastestPeer(const std::string& workload) {
+  Subprocess peers(
+      std::format("python3 bench/peers/run_peers.py {} --shrink={}", workload, shrink()));
+  std::vector<PeerLatency> all;
+  while (const std::optional<std::string> line = peers.ReadLine()) {
+    const auto row = nlohmann::json::parse(*line);
+    all.push_back({row.at("peer"), row.at("latency_seconds")});
   }
-  Require(peers_->contains(workload), "no peer ran " + workload + "; they need PyTorch and grpcio");
-  return peers_->at(workload);
-}
-
-PeerFigure BenchFixture::BestPeerRate(const std::string& workload) {
-  return Peers(workload).per_second;
-}
-
-PeerFigure BenchFixture::BestPeerLatency(const std::string& workload) {
-  return Peers(workload).latency_seconds;
+  Require(!all.empty(), "no peer ran " + workload + "; they need PyTorch and grpcio");
+  return std::ranges::min(all, {}, &PeerLatency::seconds);
 }
 
 }  // namespace gemmd::bench

@@ -14,9 +14,9 @@
 
 namespace gemmd::bench {
 
-struct PeerFigure {
+struct PeerLatency {
   std::string peer;
-  double value = 0;
+  double seconds = 0;
 };
 
 class BenchFixture {
@@ -36,21 +36,12 @@ class BenchFixture {
   std::string Label(const std::string& name);
 
   // From bench/peers/run_peers.py, under the working directory.
-  PeerFigure BestPeerRate(const std::string& workload);
-  PeerFigure BestPeerLatency(const std::string& workload);
+  PeerLatency FastestPeer(const std::string& workload);
 
  private:
-  struct PeerBests {
-    PeerFigure per_second;
-    PeerFigure latency_seconds;
-  };
-
-  const PeerBests& Peers(const std::string& workload);
-
   std::unique_ptr<test::ServerProcess> server_;
   std::optional<EchoServer> echo_;
   std::map<std::string, load::Workload> workloads_;
-  std::optional<std::map<std::string, PeerBests>> peers_;
 };
 
 }  // namespace gemmd::bench

@@ -98,7 +98,7 @@ void Latency(BenchFixture& fixture, const Reporter& report) {
         2 * kRounds, [&] { return ours.Run().Latency(0.5); },
         [&] { return echoes.Run().Latency(0.5); });
     report.LowerIsBetter(
-        {fixture.Label(name), "echo", median.ours * 1e6, median.baseline * 1e6, "us", 0.85});
+        {fixture.Label(name), "echo", median.ours * 1e6, median.baseline * 1e6, "us", 3});
   }
 }
 
@@ -108,7 +108,7 @@ void Unary(BenchFixture& fixture, const Reporter& report) {
   const Echoes echoes(fixture, "tiny", kClients, plan);
   const Pair rate = Interleave(
       kRounds, [&] { return ours.Run().per_second(); }, [&] { return echoes.Run().per_second(); });
-  report.HigherIsBetter({fixture.Label("tiny"), "echo", rate.ours, rate.baseline, "1/s", 0.7});
+  report.HigherIsBetter({fixture.Label("tiny"), "echo", rate.ours, rate.baseline, "1/s", 0.8});
 }
 
 void Streams(BenchFixture& fixture, const Reporter& report) {
@@ -122,16 +122,6 @@ void Streams(BenchFixture& fixture, const Reporter& report) {
   }
 }
 
-void Peers(BenchFixture& fixture, const Reporter& report) {
-  for (const std::string name : {"tiny", "rows"}) {
-    const PeerFigure best = fixture.BestPeerRate(name);
-    Ours ours(fixture, name, kClients, kPipelined);
-    const auto rate = [&] { return ours.Run().per_second(); };
-    report.HigherIsBetter(
-        {fixture.Label(name), best.peer, Median({rate(), rate(), rate()}), best.value, "1/s", 40});
-  }
-}
-
 void Merging(BenchFixture& fixture, const Reporter& report) {
   fixture.RequireGpu();
   InProcess local(fixture.workload("rows"));
@@ -140,7 +130,7 @@ void Merging(BenchFixture& fixture, const Reporter& report) {
       kRounds, [&] { return ours.Run().per_second(); },
       [&] { return 1 / local.SecondsPerResidentProduct(2000); });
   report.HigherIsBetter({fixture.Label("rows"), "cuBLASLt in-process, a row at a time", rate.ours,
-                         rate.baseline, "1/s", 3.5});
+                         rate.baseline, "1/s", 7});
 }
 
 void Resident(BenchFixture& fixture, const Reporter& report) {

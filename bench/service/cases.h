@@ -10,7 +10,6 @@ namespace gemmd::bench {
 void Latency(BenchFixture& fixture, const Reporter& report);
 void Unary(BenchFixture& fixture, const Reporter& report);
 void Streams(BenchFixture& fixture, const Reporter& report);
-void Peers(BenchFixture& fixture, const Reporter& report);
 void Merging(BenchFixture& fixture, const Reporter& report);
 void Resident(BenchFixture& fixture, const Reporter& report);
 void HostMemory(BenchFixture& fixture, const Reporter& report);

@@ -18,6 +18,5 @@ int main(int argc, char** argv) {
                           {"service/upload", staged(bench::Upload)},
                           {"service/scaling", staged(bench::Scaling)},
                           {"service/host_memory", staged(bench::HostMemory)},
-                          {"service/large", staged(bench::Large)},
-                          {"service/peers", staged(bench::Peers)}});
+                          {"service/large", staged(bench::Large)}});
 }

@@ -121,9 +121,9 @@ void Large(BenchFixture& fixture, const Reporter& report) {
   std::vector<double> times(21);
   for (double& time : times) time = TimeProduct(client, product, workload, d);
   std::fprintf(stderr, "  gemmd takes %.2f ms\n", Median(times) * 1e3);
-  const PeerFigure best = fixture.BestPeerLatency("large");
+  const PeerLatency best = fixture.FastestPeer("large");
   report.LowerIsBetter(
-      {fixture.Label("large"), best.peer, Median(times) * 1e3, best.value * 1e3, "ms", 3});
+      {fixture.Label("large"), best.peer, Median(times) * 1e3, best.seconds * 1e3, "ms", 3});
 }
 
 void SharedMemory(BenchFixture& fixture, const Reporter& report) {
@@ -144,7 +144,7 @@ void SharedMemory(BenchFixture& fixture, const Reporter& report) {
       6, median_of_some([&] { return TimeProduct(client, product, workload, d.memory); }),
       median_of_some([&] { return local.SecondsWithCopies(); }));
   report.LowerIsBetter({fixture.Label("large"), "pinned copies and cuBLASLt, in-process",
-                        time.ours * 1e3, time.baseline * 1e3, "ms", 0.6});
+                        time.ours * 1e3, time.baseline * 1e3, "ms", 1});
 }
 
 void Upload(BenchFixture& fixture, const Reporter& report) {

@@ -17,7 +17,6 @@ python-test: $(BUILD)/build.ninja $(PYTHON_STUBS) ## Run the Python tests; pass 
 	GEMMD_TEST_SERVER=$(abspath $(BUILD)/bin/gemmd) PYTHONPATH=$(CURDIR)/client/python \
 	  $(PYTHON) -m pytest $(PYTEST_ARGS)
 
-# The peers are a folder of scripts, which python_cases.py sees as a package: hence two runs.
 python-lint: $(PYTHON_STUBS)
 	$(PYTHON) -m ruff check --quiet
 	$(PYTHON) -m ruff format --quiet --diff
