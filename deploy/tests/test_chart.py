@@ -60,6 +60,19 @@ def test_a_pod_takes_one_gpu(settings, limits):
     assert Pod(render(*OPEN, "--set", settings)).container["resources"]["limits"] == limits
 
 
+@pytest.mark.parametrize(
+    ("setting", "source"),
+    [
+        ("persistentVolumeClaim.claimName=w", {"claimName": "w", "readOnly": True}),
+        ("csi.readOnly=false", {"readOnly": True}),
+        ("hostPath.path=/w", {"path": "/w"}),  # It has no such field, and ignores fsGroup.
+    ],
+)
+def test_the_kubelet_cannot_change_who_owns_the_weights(setting, source):
+    volumes = Pod(render(*OPEN, "--set", f"weights.volume.{setting}")).spec["volumes"]
+    assert {"name": "weights", setting.partition(".")[0]: source} in volumes
+
+
 def test_a_pod_has_time_to_drain():
     pod = Pod(render(*OPEN, "--set", "shutdown.delaySeconds=7,shutdown.drainSeconds=120"))
     assert "--drain_timeout=120s" in pod.container["args"]

@@ -2,6 +2,6 @@ apiVersion: v2
 name: gemmd
 description: Lends GPUs to other programs over gRPC, one GPU a pod
 type: application
-version: 0.1.0
-appVersion: 0.1.0
+version: 0.2.0
+appVersion: 0.2.0
 kubeVersion: ">=1.30.0-0"  # For the sleep action of preStop.

@@ -70,3 +70,17 @@ client-ca: {{ quote . }}
 tokens: {{ quote . }}
 {{- end }}
 {{- end -}}
+
+{{/* A volume's source, marked read-only. A read-only mount is not enough: the kubelet gives every
+file of a writable source to the pod's fsGroup. The kinds in the list have no such field, and are
+either the pod's own or never touched. */}}
+{{- define "gemmd.readOnlyVolume" -}}
+{{- $exempt := list "configMap" "downwardAPI" "emptyDir" "ephemeral" "gitRepo" "hostPath" "image" "projected" "secret" }}
+{{- $volume := deepCopy . }}
+{{- range $kind, $source := $volume }}
+{{- if and (kindIs "map" $source) (not (has $kind $exempt)) }}
+{{- $_ := set $source "readOnly" true }}
+{{- end }}
+{{- end }}
+{{- toYaml $volume }}
+{{- end }}

@@ -111,7 +111,7 @@ spec:
         {{- end }}
         {{- with .Values.weights.volume }}
         - name: weights
-          {{- toYaml . | nindent 10 }}
+          {{- include "gemmd.readOnlyVolume" . | nindent 10 }}
         {{- end }}
       {{- range $key := list "imagePullSecrets" "runtimeClassName" "priorityClassName" "nodeSelector" "affinity" "topologySpreadConstraints" "tolerations" }}
       {{- with get $.Values $key }}
