@@ -1,4 +1,5 @@
 // gemmctl: the command line, and exit statuses.
+#include <filesystem>
 #include <iostream>
 #include <map>
 
@@ -23,9 +24,45 @@ void AddChoice(CLI::App& command, const std::string& flag, Value& value,
   command.add_option_function<std::string>(flag, choose, help)->check(CLI::IsMember(choices));
 }
 
+// Empty unless the name promises another format than .npy. Devices have no extension, and the
+// random ending that mktemp gives is longer than any format's but one.
+std::string CheckOutputName(const std::string& path) {
+  constexpr size_t kLongestExtension = 9;
+  const std::string extension = CLI::detail::to_lower(std::filesystem::path(path).extension());
+  const bool names_a_format = extension == ".safetensors" ||
+                              (extension.size() > 1 && extension.size() <= kLongestExtension);
+  if (!names_a_format || extension == ".npy") return "";
+  return "gemmctl writes only .npy files, not " + extension + "; for text, leave out -o";
+}
+
+// Seconds, or a number with a unit.
+CLI::Validator AsSeconds() {
+  const std::map<std::string, double> units = {
+      {"us", 1e-6}, {"ms", 1e-3}, {"s", 1}, {"m", 60}, {"h", 3600}};
+  return CLI::AsNumberWithUnit(units).description("");
+}
+
+// Adds the help of the option that an error is about, which shows the form that it takes.
+std::string Explain(const CLI::App* app, const CLI::Error& error) {
+  const std::string message = error.what();
+  std::vector<const CLI::App*> commands = {app};
+  for (const CLI::App* command : app->get_subcommands()) commands.push_back(command);
+  std::string help = "Run with --help for more information.";
+  for (const CLI::App* command : commands) {
+    for (const CLI::Option* option : command->get_options()) {
+      const std::string name = option->get_name();
+      if (message.starts_with(name + ":") || message.find(name + " = ") != std::string::npos) {
+        help = "  " + name + "  " + option->get_description();
+      }
+    }
+  }
+  return "gemmctl: " + Printable(message) + "\n" + help + "\n";
+}
+
 void AddOutput(CLI::App& command, std::string& path) {
   command.add_option("-o,--output", path, "Write a .npy file instead of printing")
-      ->type_name("FILE");
+      ->type_name("FILE")
+      ->check(CheckOutputName);
 }
 
 // Adds a command that calls run(arguments), and returns it with those arguments.
@@ -71,7 +108,9 @@ void AddSwizzle(CLI::App& app, Session& session) {
       "  gemmctl swizzle swizzled.npy --shape 200,160 --undo",
       std::bind_front(Swizzle, std::ref(session)));
   command.add_option("SCALES", arguments.scales, kOperandHelp)->required();
-  command.add_option("--shape", arguments.shape, "ROWS,COLS of the data that the scales belong to")
+  command
+      .add_option("--shape", arguments.shape,
+                  "ROWS,COLS of the data that the scales belong to, such as 200,160")
       ->required()
       ->delimiter(',')
       ->expected(2)
@@ -126,7 +165,9 @@ void AddLoad(CLI::App& app, Session& session) {
   command.add_option("--workload", arguments.workload,
                      "tiny (64^3, the default), rows (1 row against resident 8192 x 8192 weights), "
                      "large (4096^3 from this host) or resident (8192^3 on the server)");
-  command.add_option("--shape", arguments.shape, "M,N,K in place of the workload's")
+  command
+      .add_option("--shape", arguments.shape,
+                  "M,N,K in place of the workload's, such as 16,512,512")
       ->delimiter(',')
       ->expected(3)
       ->check(CLI::Range(1, 1 << 16));
@@ -139,7 +180,10 @@ void AddLoad(CLI::App& app, Session& session) {
                    ->check(CLI::Range(0.01, 1e7));
   command.add_flag("--unary", arguments.unary, "Use blocking calls, not the stream")
       ->excludes(rate);
-  command.add_option("--seconds", arguments.seconds, "How long to keep starting calls")
+  command
+      .add_option("--seconds", arguments.seconds,
+                  "How long to keep starting calls, in seconds or as in 500ms or 2m")
+      ->transform(AsSeconds())
       ->check(CLI::Range(0.001, 3600.0))
       ->capture_default_str();
 }
@@ -170,14 +214,16 @@ ExitStatus Complain(ExitStatus status, const std::string& message) {
 ExitStatus Main(int argc, char** argv) {
   Session session;
   CLI::App app("The command-line client of gemmd.", "gemmctl");
-  app.require_subcommand(1)->fallthrough();
+  app.require_subcommand(1)->fallthrough()->failure_message(Explain);
   app.get_formatter()->enable_footer_formatting(false);
   app.set_version_flag("--version", GEMMD_VERSION);
   app.footer(
       "Exit status: 0 done, 1 the server refused or failed, 2 bad arguments or files,\n"
       "3 no server answered.");
   AddConnectionOptions(app, session.client_options);
-  app.add_option("--timeout", session.timeout_seconds, "Seconds that each call may take")
+  app.add_option("--timeout", session.timeout_seconds,
+                 "How long each call may take, in seconds or as in 500ms or 2m")
+      ->transform(AsSeconds())
       ->check(CLI::Range(1e-6, 1e8));
   app.add_flag("--json", session.json, "Print JSON");
   app.add_subcommand("info", "Describe the server")

@@ -104,6 +104,13 @@ TEST_P(GemmctlTest, FailsWithTheCauseAndLeavesTheOutputAlone) {
   scratch.Write("cut.npy", scratch.Read("a.npy").substr(0, scratch.Read("a.npy").size() - 1));
   scratch.Write("d.npy", "precious");
   ExpectFailure("matmul a.npy a.npy -o d.npy", 1, "INVALID_ARGUMENT");
+  for (const std::string name : {"d.csv", "d.TXT", "d.npy.gz", "d.safetensors"}) {
+    ExpectFailure("matmul a.npy a.npy -o " + name, 2, "writes only .npy files");
+  }
+  ExpectFailure("get w -o w.json", 2, "writes only .npy files");
+  ExpectFailure("load --shape 64x64x64", 2, "such as 16,512,512");
+  ExpectFailure("info --timeout soon", 2, "as in 500ms");
+  Succeed("info --timeout 30000ms");
   ExpectFailure("matmul a.npy cut.npy -o d.npy", 2, "cut.npy: it is truncated");
   ExpectFailure("matmul a.npy 'no\033ne.npy'", 2, "no\\x1bne.npy: No such file");
   ExpectFailure("matmul a.npy", 2, "B is required");
