@@ -14,14 +14,15 @@ export CCACHE_BASEDIR := $(CURDIR)
 BINUTILS := $(ENV)/bin/x86_64-conda-linux-gnu-
 NINJA := $(ENV)/bin/ninja -C $(BUILD) -j $(JOBS)
 SOURCES = $(shell git ls-files --cached --others --exclude-standard '*.cc' '*.h' '*.cu' '*.cuh')
-LAST_RELEASE := $(shell git describe --tags --abbrev=0 --match 'v*' 2>/dev/null)
+# Release 0.1.0, which test-compatibility holds every later commit to.
+RELEASE := bebc7f07b219df089a22fb895c0ac1f6e1f75179
 
-.PHONY: help demo serve build test test-dist lint format dist runtime gpu-kit shell clean
+.PHONY: help demo serve build test test-dist test-compatibility lint format dist runtime gpu-kit shell clean
 .NOTPARALLEL:
 .SILENT:
 
 help: ## List the targets
-	sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST) | expand -t 13
+	sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST) | expand -t 20
 
 demo: $(BUILD)/build.ninja ## Start a server, run checked products through it, stop it
 	$(NINJA) gemmd gemmd-demo
@@ -41,9 +42,6 @@ lint: $(BUILD)/build.ninja ## Check formatting, C++ and the API
 	$(ENV)/bin/clang-format --dry-run --Werror $(SOURCES)
 	$(ENV)/bin/buf lint proto
 	$(ENV)/bin/buf format --diff --exit-code proto
-ifneq ($(LAST_RELEASE),)
-	$(ENV)/bin/buf breaking proto --against '.git#tag=$(LAST_RELEASE),subdir=proto'
-endif
 	$(NINJA) -k 0 tidy
 
 format: $(ENV)/.ready ## Reformat the sources
@@ -60,6 +58,9 @@ runtime: $(BUILD)/build.ninja ## build/package/runtime: what the container image
 
 test-dist: dist ## Build and run an outside project against dist/gemmd.tar.gz
 	tests/dist/run $(ENV)
+
+test-compatibility: dist ## Check that programs written for release 0.1.0 still work
+	tests/compatibility/run $(RELEASE) $(BUILD) $(ENV) $(PYTHON)
 
 gpu-kit: build ## dist/gpu-kit.tar.gz: tests and benchmarks for a GPU host with CUDA 13
 	scripts/package $(BUILD) $(ENV) gpu-kit

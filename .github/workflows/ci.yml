@@ -23,7 +23,7 @@ jobs:
     steps:
       - uses: actions/checkout@v5
         with:
-          fetch-depth: 0  # The API is compared with the last release's tag.
+          fetch-depth: 0  # test-compatibility takes the release from the history.
           persist-credentials: false
       - uses: actions/cache@v4
         with:

@@ -9,7 +9,7 @@ add_library(gemmd_client SHARED
 add_library(gemmd::client ALIAS gemmd_client)
 set_target_properties(gemmd_client PROPERTIES
   EXPORT_NAME client
-  SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
+  SOVERSION 0.1  # That of the first release, whatever the version.
   LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 target_include_directories(gemmd_client PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)

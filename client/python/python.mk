@@ -11,6 +11,7 @@ test: python-test
 lint: python-lint
 format: python-format
 gpu-kit: wheel
+test-compatibility: $(PYTHON_STUBS)
 
 python-test: $(BUILD)/build.ninja $(PYTHON_STUBS) ## Run the Python tests; pass flags in PYTEST_ARGS
 	$(NINJA) gemmd
