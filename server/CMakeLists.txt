@@ -28,11 +28,17 @@ target_link_libraries(gemmd PRIVATE gemmd_allocator gemmd_server gemmd_cpu gemmd
 install(TARGETS gemmd RUNTIME DESTINATION bin)
 
 gemmd_layer(gemmd_server ""
-  SOURCES config.cc server.cc
+  SOURCES config.cc flag_reader.cc server.cc
   USES gemmd_preload gemmd_process gemmd_transport absl::flags absl::flags_parse)
 gemmd_layer(gemmd_transport transport/
   SOURCES authenticator.cc gemm_service.cc grpc_wire.cc program_stream.cc rpc_server.cc tls.cc
-  USES gemmd_auth gemmd_calls gemmd_wire gRPC::grpc++_reflection)
+  USES gemmd_auth gemmd_calls gemmd_health_proto gemmd_wire gRPC::grpc++_reflection)
+add_library(gemmd_health_proto STATIC)
+target_sources(gemmd_health_proto PRIVATE transport/health.proto)
+protobuf_generate(TARGET gemmd_health_proto IMPORT_DIRS ${CMAKE_CURRENT_SOURCE_DIR})
+target_include_directories(gemmd_health_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
+target_compile_options(gemmd_health_proto PRIVATE -w)
+target_link_libraries(gemmd_health_proto PUBLIC protobuf::libprotobuf)
 gemmd_layer(gemmd_calls calls/
   SOURCES accounts.cc call.cc failed_writes.cc immediate_calls.cc request_log.cc
   USES gemmd_decode gemmd_metrics gemmd_scheduler)
@@ -49,8 +55,9 @@ gemmd_layer(gemmd_process process/
   USES absl::flat_hash_map absl::log absl::log_initialize absl::log_sink_registry
     nlohmann_json::nlohmann_json)
 gemmd_layer(gemmd_preload preload/
-  SOURCES folder.cc preloader.cc weights.cc
-  USES gemmd_buffers gemmd_cuda_headers gemmd_files absl::log)
+  SOURCES folder.cc inventory.cc model_config.cc preloader.cc scale_fit.cc shards.cc siblings.cc
+    weights.cc
+  USES gemmd_buffers gemmd_cuda_headers gemmd_files absl::log nlohmann_json::nlohmann_json)
 gemmd_layer(gemmd_metrics metrics/
   SOURCES http_server.cc metrics.cc
   USES gemmd_program prometheus-cpp::core absl::synchronization absl::flat_hash_map)
@@ -92,5 +99,6 @@ gemmd_test(server_parts_test
     scheduler/scheduler_test.cc
   LIBRARIES gemmd_buffers gemmd_planner gemmd_scheduler)
 gemmd_test(server_setup_test
-  SOURCES auth/tokens_test.cc config_test.cc process/logging_test.cc
+  SOURCES auth/tokens_test.cc config_test.cc flag_reader_test.cc preload/shards_test.cc
+    preload/weights_test.cc process/logging_test.cc
   LIBRARIES gemmd_server)

@@ -10,30 +10,31 @@
 #include <absl/flags/parse.h>
 #include <absl/flags/usage.h>
 #include <absl/flags/usage_config.h>
-#include <absl/strings/str_join.h>
 #include <absl/strings/strip.h>
 
 #include "server/base/errors.h"
+#include "server/flag_reader.h"
 
+// Numbers, sizes and times are taken as text, so that FlagReader can say what form each must have.
 ABSL_FLAG(std::string, listen, "127.0.0.1:50051", "Where to serve gRPC: HOST:PORT or unix:PATH");
 ABSL_FLAG(std::string, metrics_listen, "127.0.0.1:9464",
           "Where to serve /metrics, /healthz and /readyz: HOST:PORT");
 ABSL_FLAG(std::string, advertise_address, "",
           "Where clients can reach this very instance, past any load balancer");
 ABSL_FLAG(std::string, backend, "auto", "cuda, cpu, or auto to take the GPU when there is one");
-ABSL_FLAG(int, device, 0, "Which GPU to use");
-ABSL_FLAG(int, lanes, 4,
+ABSL_FLAG(std::string, device, "0", "Which GPU to use");
+ABSL_FLAG(std::string, lanes, "4",
           "Batches that can run at once; with two or more, one is kept for short jobs");
-ABSL_FLAG(absl::Duration, max_batch_delay, absl::ZeroDuration(),
+ABSL_FLAG(std::string, max_batch_delay, "0",
           "How long a request is held so that others can join its batch");
-ABSL_FLAG(absl::Duration, drain_timeout, absl::Seconds(20),
+ABSL_FLAG(std::string, drain_timeout, "20s",
           "How long accepted calls may take to finish after SIGTERM");
 ABSL_FLAG(bool, shared_memory, false, "Let clients on this host map pinned buffers");
 ABSL_FLAG(std::string, preload, "",
           "A folder of .safetensors files whose tensors every tenant can use by name");
-ABSL_FLAG(absl::Duration, hang_timeout, absl::Minutes(1),
+ABSL_FLAG(std::string, hang_timeout, "1m",
           "How long a lane may make no progress before the server gives up on the GPU and exits");
-ABSL_FLAG(absl::Duration, keepalive_interval, absl::Minutes(1),
+ABSL_FLAG(std::string, keepalive_interval, "1m",
           "How long a connection may be silent before the server pings it");
 ABSL_FLAG(std::string, log_format, "text", "text or json");
 
@@ -47,83 +48,47 @@ ABSL_FLAG(std::vector<std::string>, operators, {},
 ABSL_FLAG(bool, allow_unauthenticated, false,
           "Listen beyond loopback without --tokens_file or --tls_client_ca");
 
-ABSL_FLAG(int64_t, max_message_bytes, 256 << 20, "The size of a request, and of its reply");
-ABSL_FLAG(int64_t, max_list_entries, 262144, "The list entries of one request");
-ABSL_FLAG(int64_t, max_ops, 1024, "The ops of one program");
-ABSL_FLAG(absl::Duration, max_run_time, absl::Minutes(2), "The estimated run time of one request");
-ABSL_FLAG(int64_t, max_queued_requests, 65536, "The requests that are admitted and unfinished");
-ABSL_FLAG(int64_t, max_queued_bytes, int64_t{2} << 30,
+ABSL_FLAG(std::string, max_message_bytes, "256MiB", "The size of a request, and of its reply");
+ABSL_FLAG(std::string, max_list_entries, "262144", "The list entries of one request");
+ABSL_FLAG(std::string, max_ops, "1024", "The ops of one program");
+ABSL_FLAG(std::string, max_run_time, "2m", "The estimated run time of one request");
+ABSL_FLAG(std::string, max_queued_requests, "65536",
+          "The requests that are admitted and unfinished");
+ABSL_FLAG(std::string, max_queued_bytes, "2GiB",
           "The host memory held by inline operands and unsent replies");
-ABSL_FLAG(int64_t, max_resident_bytes, 0,
+ABSL_FLAG(std::string, max_resident_bytes, "0",
           "The size of all resident buffers; 0 for 90% of a GPU's memory or half of the host's");
-ABSL_FLAG(int64_t, max_shared_bytes, int64_t{4} << 30, "The size of all shared-memory buffers");
-ABSL_FLAG(int64_t, max_buffers, 262144, "The number of buffers");
-ABSL_FLAG(int64_t, stream_window_bytes, 64 << 20,
+ABSL_FLAG(std::string, max_shared_bytes, "4GiB", "The size of all shared-memory buffers");
+ABSL_FLAG(std::string, max_buffers, "262144", "The number of buffers");
+ABSL_FLAG(std::string, stream_window_bytes, "64MiB",
           "The operands and results that one stream may have outstanding");
-ABSL_FLAG(int64_t, request_id_window, 65536,
+ABSL_FLAG(std::string, request_id_window, "65536",
           "How many of each tenant's latest request ids are remembered");
-ABSL_FLAG(int64_t, max_tenant_resident_bytes, 0,
+ABSL_FLAG(std::string, max_tenant_resident_bytes, "0",
           "The size of one tenant's resident buffers; 0 for --max_resident_bytes");
-ABSL_FLAG(int64_t, max_tenant_shared_bytes, 0,
+ABSL_FLAG(std::string, max_tenant_shared_bytes, "0",
           "The size of one tenant's shared-memory buffers; 0 for --max_shared_bytes");
-ABSL_FLAG(int64_t, max_tenant_buffers, 0,
+ABSL_FLAG(std::string, max_tenant_buffers, "0",
           "The number of one tenant's buffers; 0 for --max_buffers");
-ABSL_FLAG(int64_t, max_tenant_programs, 4096,
+ABSL_FLAG(std::string, max_tenant_programs, "4096",
           "The number of one tenant's prepared programs, and again of its compiled ones");
-ABSL_FLAG(int64_t, max_tenant_program_bytes, 256 << 20,
+ABSL_FLAG(std::string, max_tenant_program_bytes, "256MiB",
           "The host memory of one tenant's prepared programs, and again of its compiled ones");
-ABSL_FLAG(int64_t, max_tenant_graphs, 1024,
+ABSL_FLAG(std::string, max_tenant_graphs, "1024",
           "The number of one tenant's CUDA graphs; 0 turns graphs off");
-ABSL_FLAG(int64_t, max_tenant_graph_bytes, 256 << 20,
+ABSL_FLAG(std::string, max_tenant_graph_bytes, "256MiB",
           "The estimated memory of one tenant's CUDA graphs");
-ABSL_FLAG(int64_t, max_connections, 4096, "The open connections");
-ABSL_FLAG(int64_t, max_connection_calls, 1024, "The calls in progress on one connection");
+ABSL_FLAG(std::string, max_connections, "4096", "The open connections");
+ABSL_FLAG(std::string, max_connection_calls, "1024", "The calls in progress on one connection");
 ABSL_FLAG(
-    int64_t, max_transport_bytes, 0,
+    std::string, max_transport_bytes, "0",
     "The host memory that gRPC holds; 0 for --max_queued_bytes and room for four more messages");
 ABSL_FLAG(
-    absl::Duration, max_connection_age, absl::ZeroDuration(),
+    std::string, max_connection_age, "0",
     "How long a connection or a stream lasts before its client must make another; 0 for ever");
 
 namespace gemmd::server {
 namespace {
-
-// Reads flags, and remembers the first that is out of its range.
-class FlagReader {
- public:
-  template <typename T>
-  T Within(const absl::Flag<T>& flag, std::type_identity_t<T> least, std::type_identity_t<T> most) {
-    const T value = absl::GetFlag(flag);
-    if (value < least || value > most) {
-      status_.Update(absl::InvalidArgumentError(
-          absl::StrCat("--", absl::GetFlagReflectionHandle(flag).Name(), " is ", value,
-                       "; it must be from ", least, " to ", most)));
-    }
-    return value;
-  }
-  int64_t Count(const absl::Flag<int64_t>& flag, int64_t least = 1) {
-    return Within(flag, least, int64_t{1} << 24);
-  }
-  int64_t Bytes(const absl::Flag<int64_t>& flag, int64_t least = 1) {
-    return Within(flag, least, int64_t{1} << 48);
-  }
-
-  std::string OneOf(const absl::Flag<std::string>& flag,
-                    std::initializer_list<std::string_view> choices) {
-    std::string value = absl::GetFlag(flag);
-    if (std::ranges::find(choices, value) == choices.end()) {
-      status_.Update(absl::InvalidArgumentError(
-          absl::StrCat("--", absl::GetFlagReflectionHandle(flag).Name(), " is ", Quoted(value),
-                       "; it must be one of ", absl::StrJoin(choices, ", "))));
-    }
-    return value;
-  }
-
-  const absl::Status& status() const { return status_; }
-
- private:
-  absl::Status status_;
-};
 
 absl::Status CheckAccess(const Endpoint& endpoint) {
   if (endpoint.tls_cert.empty() != endpoint.tls_key.empty()) {
@@ -175,49 +140,54 @@ Limits LimitsFor(const Config& config, int64_t buffer_bytes) {
 }
 
 absl::StatusOr<Config> ReadConfig(int argc, char** argv) {
-  absl::SetProgramUsageMessage("lends a GPU to other programs over gRPC");
+  absl::SetProgramUsageMessage(
+      "lends a GPU to other programs over gRPC.\nTimes have a unit, as in 200us or 20s. Sizes are "
+      "bytes, or have a unit, as in 64MiB or 2GB.");
   absl::SetFlagsUsageConfig(
       {.contains_help_flags = [](std::string_view file) { return file.ends_with("config.cc"); },
        .version_string = [] { return "gemmd " GEMMD_VERSION "\n"; },
        .normalize_filename =
            [](std::string_view file) { return std::string(file.substr(file.rfind('/') + 1)); }});
+  ABSL_RETURN_IF_ERROR(CheckSwitches({argv, argv + argc}));
   if (const std::vector<char*> rest = absl::ParseCommandLine(argc, argv); rest.size() > 1) {
     return absl::InvalidArgumentError(
         absl::StrCat("unexpected argument ", Quoted(rest[1]), "; see --help"));
   }
 
+  const bool shared_memory = absl::GetFlag(FLAGS_shared_memory);
   FlagReader flags;
   Config config = {
-      .endpoint = {.listen = absl::GetFlag(FLAGS_listen),
+      .endpoint = {.listen = flags.GrpcAddress(FLAGS_listen),
                    .keepalive_interval =
-                       flags.Within(FLAGS_keepalive_interval, absl::Seconds(1), absl::Hours(24)),
+                       flags.Time(FLAGS_keepalive_interval, absl::Seconds(1), absl::Hours(24)),
                    .tls_cert = absl::GetFlag(FLAGS_tls_cert),
                    .tls_key = absl::GetFlag(FLAGS_tls_key),
                    .tls_client_ca = absl::GetFlag(FLAGS_tls_client_ca),
                    .tokens_file = absl::GetFlag(FLAGS_tokens_file)},
       .operators = absl::GetFlag(FLAGS_operators),
-      .metrics_listen = absl::GetFlag(FLAGS_metrics_listen),
-      .advertise_address = absl::GetFlag(FLAGS_advertise_address),
+      .metrics_listen = flags.TcpAddress(FLAGS_metrics_listen),
+      .advertise_address = absl::GetFlag(FLAGS_advertise_address).empty()
+                               ? ""
+                               : flags.GrpcAddress(FLAGS_advertise_address),
       .backend = flags.OneOf(FLAGS_backend, {"auto", "cuda", "cpu"}),
-      .device = flags.Within(FLAGS_device, 0, 1023),
-      .lanes = flags.Within(FLAGS_lanes, 1, 64),
-      .max_batch_delay = flags.Within(FLAGS_max_batch_delay, absl::ZeroDuration(), absl::Hours(1)),
-      .drain_timeout = flags.Within(FLAGS_drain_timeout, absl::ZeroDuration(), absl::Hours(24)),
-      .hang_timeout = flags.Within(FLAGS_hang_timeout, absl::Milliseconds(100), absl::Hours(24)),
+      .device = static_cast<int>(flags.Count(FLAGS_device, 0, 1023)),
+      .lanes = static_cast<int>(flags.Count(FLAGS_lanes, 1, 64)),
+      .max_batch_delay = flags.Time(FLAGS_max_batch_delay, absl::ZeroDuration(), absl::Hours(1)),
+      .drain_timeout = flags.Time(FLAGS_drain_timeout, absl::ZeroDuration(), absl::Hours(24)),
+      .hang_timeout = flags.Time(FLAGS_hang_timeout, absl::Milliseconds(100), absl::Hours(24)),
       .preload = absl::GetFlag(FLAGS_preload),
       .log_format = flags.OneOf(FLAGS_log_format, {"text", "json"}) == "json" ? LogFormat::kJson
                                                                               : LogFormat::kText,
       .limits = {
           .max_message_bytes =
-              flags.Within(FLAGS_max_message_bytes, 1024, std::numeric_limits<int32_t>::max()),
+              flags.Bytes(FLAGS_max_message_bytes, 1024, std::numeric_limits<int32_t>::max()),
           .max_list_entries = flags.Count(FLAGS_max_list_entries),
           .max_ops = flags.Count(FLAGS_max_ops),
-          .max_run_time = flags.Within(FLAGS_max_run_time, absl::Nanoseconds(1), absl::Hours(24)),
+          .max_run_time = flags.Time(FLAGS_max_run_time, absl::Nanoseconds(1), absl::Hours(24)),
           .max_queued_requests = flags.Count(FLAGS_max_queued_requests),
           .max_queued_bytes = flags.Bytes(FLAGS_max_queued_bytes),
           .max_resident_bytes = flags.Bytes(FLAGS_max_resident_bytes, 0),
-          .max_shared_bytes =
-              absl::GetFlag(FLAGS_shared_memory) ? flags.Bytes(FLAGS_max_shared_bytes) : 0,
+          .max_shared_bytes = flags.Bytes(FLAGS_max_shared_bytes, shared_memory ? 1 : 0),
           .max_buffers = flags.Count(FLAGS_max_buffers),
           .stream_window_bytes = flags.Bytes(FLAGS_stream_window_bytes),
           .request_id_window = flags.Count(FLAGS_request_id_window),
@@ -228,13 +198,14 @@ absl::StatusOr<Config> ReadConfig(int argc, char** argv) {
           .max_connection_calls = flags.Count(FLAGS_max_connection_calls),
           .max_transport_bytes = flags.Bytes(FLAGS_max_transport_bytes, 0),
           .max_connection_age =
-              flags.Within(FLAGS_max_connection_age, absl::ZeroDuration(), absl::Hours(24 * 7)),
+              flags.Time(FLAGS_max_connection_age, absl::ZeroDuration(), absl::Hours(24 * 7)),
           .max_tenant_programs = flags.Count(FLAGS_max_tenant_programs),
           .max_tenant_program_bytes = flags.Bytes(FLAGS_max_tenant_program_bytes),
           .max_tenant_graphs = flags.Count(FLAGS_max_tenant_graphs, 0),
           .max_tenant_graph_bytes = flags.Bytes(FLAGS_max_tenant_graph_bytes)}};
   ABSL_RETURN_IF_ERROR(flags.status());
   ABSL_RETURN_IF_ERROR(CheckAccess(config.endpoint));
+  if (!shared_memory) config.limits.max_shared_bytes = 0;
   if (!config.endpoint.authenticates()) config.operators = {kDefaultTenant};
   return config;
 }

@@ -9,6 +9,7 @@
 #include <absl/status/statusor.h>
 #include <absl/time/time.h>
 
+#include "server/base/host_port.h"
 #include "server/base/limits.h"
 #include "server/base/memory.h"
 #include "server/process/logging.h"
@@ -19,7 +20,7 @@ namespace gemmd::server {
 struct Config {
   Endpoint endpoint;
   std::vector<Tenant> operators;
-  std::string metrics_listen;
+  HostPort metrics_listen;
   std::string advertise_address;
   std::string backend;  // "auto", "cuda" or "cpu".
   int device = 0;

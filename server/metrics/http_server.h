@@ -9,17 +9,16 @@
 
 #include <absl/status/statusor.h>
 
-namespace httplib {
-class Server;
-}
+#include "server/base/host_port.h"
 
 namespace gemmd::server {
 
+// Slow or silent clients, however many, do not keep the probes from being answered.
 class HttpServer {
  public:
-  // Serves at `listen`, which is HOST:PORT. It starts as healthy but not ready.
+  // It starts as healthy but not ready.
   static absl::StatusOr<std::unique_ptr<HttpServer>> Start(
-      const std::string& listen, std::function<std::string()> render_metrics);
+      const HostPort& listen, std::function<std::string()> render_metrics);
   ~HttpServer();
 
   // `listen`, with the port that was chosen if it was 0.
@@ -29,9 +28,11 @@ class HttpServer {
   void SetFailed() { healthy_ = ready_ = false; }
 
  private:
+  class Listener;
+
   HttpServer();
 
-  std::unique_ptr<httplib::Server> server_;
+  std::unique_ptr<Listener> server_;
   std::string address_;
   std::atomic<bool> healthy_ = true;
   std::atomic<bool> ready_ = false;

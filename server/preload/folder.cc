@@ -6,20 +6,20 @@
 #include <algorithm>
 #include <cerrno>
 #include <filesystem>
+#include <optional>
 #include <system_error>
 
-#include <absl/log/log.h>
-#include <absl/strings/numbers.h>
+#include <absl/strings/match.h>
 #include <absl/time/time.h>
 
 #include "common/files/descriptor.h"
-#include "common/files/safetensors.h"
 #include "server/base/errors.h"
 
 namespace gemmd::server {
 namespace {
 
-constexpr std::string_view kExtension = ".safetensors";
+using Kind = FolderFile::Kind;
+
 // Links can make a loop.
 constexpr int kDeepest = 8;
 
@@ -35,9 +35,17 @@ absl::Status Unreadable(const std::string& path, int error) {
                           : absl::StrCat("has ", Quoted(path), ", which cannot be read"));
 }
 
+std::optional<Kind> KindOf(std::string_view name) {
+  if (name.ends_with(".safetensors")) return Kind::kTensors;
+  if (name == "config.json") return Kind::kConfig;
+  // Diffusers puts a variant before the extension: .safetensors.index.fp16.json.
+  const bool index = absl::StrContains(name, ".safetensors.index.") && name.ends_with(".json");
+  return index ? std::optional(Kind::kShardIndex) : std::nullopt;
+}
+
 // `prefix` is empty or ends with a slash.
 absl::Status Walk(const std::string& folder, const std::string& prefix,
-                  std::vector<WeightFile>& files) {
+                  std::vector<FolderFile>& files) {
   if (std::ranges::count(prefix, '/') > kDeepest) {
     return absl::InvalidArgumentError(
         absl::StrCat("has folders nested too deeply, at ", Quoted(prefix)));
@@ -51,88 +59,28 @@ absl::Status Walk(const std::string& folder, const std::string& prefix,
     const bool found = stat(entry->path().c_str(), &status) == 0;
     if (found && S_ISDIR(status.st_mode)) {
       ABSL_RETURN_IF_ERROR(Walk(folder, absl::StrCat(prefix, name, "/"), files));
-    } else if (name.ends_with(kExtension)) {
+    } else if (const std::optional<Kind> kind = KindOf(name)) {
       if (!found || !S_ISREG(status.st_mode))
         return Unreadable(prefix + name, found ? EINVAL : errno);
-      files.push_back({prefix + name, StampOf(status), status.st_size});
+      files.push_back({*kind, prefix + name, StampOf(status), status.st_size});
     }
   }
   return error ? Unreadable(prefix, error.value()) : absl::OkStatus();
 }
 
-// Shards are called STEM-00001-of-00004.safetensors.
-absl::Status CheckShards(std::span<const WeightFile> files) {
-  std::map<std::pair<std::string_view, int>, int> found;
-  for (const WeightFile& file : files) {
-    const std::string_view name(file.path.data(), file.path.size() - kExtension.size());
-    const size_t of = name.rfind("-of-");
-    if (int count = 0; of != std::string::npos && absl::SimpleAtoi(name.substr(of + 4), &count)) {
-      ++found[{name.substr(0, name.substr(0, of).find_last_not_of("0123456789") + 1), count}];
-    }
-  }
-  for (const auto& [set, count] : found) {
-    if (count >= set.second) continue;
-    return absl::InvalidArgumentError(absl::StrCat("has only ", count, " of the ", set.second,
-                                                   " shards ",
-                                                   Quoted(absl::StrCat(set.first, "*"))));
-  }
-  return absl::OkStatus();
-}
-
-absl::StatusOr<std::vector<files::TensorEntry>> ReadIndex(const std::string& folder,
-                                                          const WeightFile& file) {
-  auto start = [&](int64_t bytes) {
-    return ReadRange(folder, file, 0, std::min(bytes, file.bytes));
-  };
-  try {
-    ABSL_ASSIGN_OR_RETURN(std::string header, start(64));
-    if (header.starts_with("version https://git-lfs")) {
-      throw files::FileError("it is a Git LFS pointer; run `git lfs pull`");
-    }
-    ABSL_ASSIGN_OR_RETURN(header, start(files::SafetensorsHeaderBytes(header)));
-    return files::ParseSafetensorsIndex(header, file.bytes);
-  } catch (const files::FileError& error) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("has ", Quoted(file.path), ", but ", error.what()));
-  }
-}
-
 }  // namespace
 
-absl::StatusOr<std::vector<WeightFile>> ListWeightFiles(const std::string& folder) {
-  std::vector<WeightFile> files;
+absl::StatusOr<std::vector<FolderFile>> ListFolder(const std::string& folder) {
+  std::vector<FolderFile> files;
   ABSL_RETURN_IF_ERROR(Walk(folder, "", files));
-  if (files.empty()) return absl::InvalidArgumentError("has no .safetensors file");
-  std::ranges::sort(files, {}, &WeightFile::path);
-  ABSL_RETURN_IF_ERROR(CheckShards(files));
+  if (std::ranges::count(files, Kind::kTensors, &FolderFile::kind) == 0) {
+    return absl::InvalidArgumentError("has no .safetensors file");
+  }
+  std::ranges::sort(files, {}, &FolderFile::path);
   return files;
 }
 
-absl::StatusOr<std::map<std::string, StoredTensor>> ReadTensors(const std::string& folder,
-                                                                std::span<const WeightFile> files) {
-  std::map<std::string, StoredTensor> tensors;
-  for (int i = 0; i < std::ssize(files); ++i) {
-    const std::string& path = files[i].path;
-    ABSL_ASSIGN_OR_RETURN(std::vector<files::TensorEntry> entries, ReadIndex(folder, files[i]));
-    for (files::TensorEntry& entry : entries) {
-      const std::string name = path.substr(0, path.rfind('/') + 1) + entry.name;
-      if (!entry.type) {
-        LOG(WARNING) << "not preloading " << Quoted(name) << ", whose type gemmd does not have";
-        continue;
-      }
-      const auto [known, is_new] = tensors.try_emplace(name, *entry.type, std::move(entry.shape), i,
-                                                       entry.offset, entry.bytes);
-      if (is_new) continue;
-      return absl::InvalidArgumentError(
-          absl::StrCat("has the tensor ", Quoted(entry.name), " in both ",
-                       Quoted(files[known->second.file].path), " and ", Quoted(path),
-                       "; give each model a subfolder"));
-    }
-  }
-  return tensors;
-}
-
-absl::StatusOr<std::string> ReadRange(const std::string& folder, const WeightFile& file,
+absl::StatusOr<std::string> ReadRange(const std::string& folder, const FolderFile& file,
                                       int64_t offset, int64_t bytes) {
   const files::Descriptor opened(
       open(absl::StrCat(folder, "/", file.path).c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));

@@ -1,36 +1,33 @@
-// The .safetensors files under a folder. Errors read well after the folder's name.
+// The files of the checkpoints under a folder. Errors read well after the folder's name.
 #pragma once
 
 #include <cstdint>
-#include <map>
-#include <span>
 #include <string>
 #include <vector>
 
 #include <absl/status/statusor.h>
 
-#include "server/preload/weights.h"
-
 namespace gemmd::server {
 
-struct WeightFile {
+struct FolderFile {
+  enum class Kind : uint8_t { kTensors, kShardIndex, kConfig };
+
+  Kind kind = Kind::kTensors;
   std::string path;   // From the folder.
   std::string stamp;  // Differs once the file has been written or replaced.
   int64_t bytes = 0;
 
-  bool operator==(const WeightFile&) const = default;
+  // Empty, or ends with a slash.
+  std::string subfolder() const { return path.substr(0, path.rfind('/') + 1); }
+  bool operator==(const FolderFile&) const = default;
 };
 
 // In order of path. Follows links, and passes over names that start with a dot, where Kubernetes
-// and download tools keep their own things. A set of shards must be whole.
-absl::StatusOr<std::vector<WeightFile>> ListWeightFiles(const std::string& folder);
-
-// The tensors of the files. Those in a subfolder have its path in front of their names.
-absl::StatusOr<std::map<std::string, StoredTensor>> ReadTensors(const std::string& folder,
-                                                                std::span<const WeightFile> files);
+// and download tools keep their own things.
+absl::StatusOr<std::vector<FolderFile>> ListFolder(const std::string& folder);
 
 // Files are read and never mapped: a mapped file that shrinks would end the process.
-absl::StatusOr<std::string> ReadRange(const std::string& folder, const WeightFile& file,
+absl::StatusOr<std::string> ReadRange(const std::string& folder, const FolderFile& file,
                                       int64_t offset, int64_t bytes);
 
 }  // namespace gemmd::server

@@ -14,6 +14,7 @@
 #include "server/backend/backend.h"
 #include "server/buffers/buffer_store.h"
 #include "server/preload/folder.h"
+#include "server/preload/weights.h"
 
 namespace gemmd::server {
 
@@ -42,10 +43,11 @@ class Preloader {
   bool failing() const { return failing_; }
 
  private:
-  using Listing = absl::StatusOr<std::vector<WeightFile>>;
+  using Listing = absl::StatusOr<std::vector<FolderFile>>;
 
   absl::Status Publish(const Listing& files);
-  absl::StatusOr<BufferInfo> Upload(const Weight& weight, std::span<const WeightFile> files);
+  absl::Status CheckZeros(const Weight& weight, std::span<const FolderFile> files) const;
+  absl::StatusOr<BufferInfo> Upload(const Weight& weight, std::span<const FolderFile> files);
   absl::Status Write(const BufferInfo& buffer, int64_t offset, std::string bytes);
   absl::Status About(const absl::Status& status) const;
 

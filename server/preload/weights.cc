@@ -9,12 +9,13 @@
 #include <absl/strings/str_join.h>
 
 #include "server/base/errors.h"
+#include "server/preload/scale_fit.h"
+#include "server/preload/siblings.h"
 
 namespace gemmd::server {
 namespace {
 
 using enum DataType;
-using Tensors = std::map<std::string, StoredTensor>;
 using Change = Weight::Change;
 
 constexpr size_t kLongestName = 255;
@@ -22,210 +23,283 @@ constexpr int64_t kAlignment = 256;
 
 // The endings that the tensors of one quantized matrix have, after a common stem.
 struct Convention {
-  const char* elements;
-  const char* scales;
-  const char* matrix;
+  std::string_view elements;
+  std::string_view scales;
+  std::string_view matrix;
+  bool in_blocks = false;     // Whether the last axis of the elements is one block.
+  bool may_swizzle = false;   // Whether one-byte scales may be swizzled, which no shape shows.
+  bool signed_pairs = false;  // Whether I8 elements are more likely pairs of FP4 than integers.
+  Change change = Change::kToF32;  // Of scales that are floats.
 };
 constexpr Convention kConventions[] = {
-    {"_packed", "_scale", ""},         // compressed-tensors' FP4.
-    {"_blocks", "_scales", ""},        // gpt-oss; the last axis is one block.
-    {"", "_scale_inv", ""},            // Block FP8. Despite the name, it multiplies.
-    {"", "_scale", ""},                // Model Optimizer, and compressed-tensors' FP8 and INT8.
-    {".weight", ".scale", ".weight"},  // DeepSeek's own format.
-};
+    {"_packed", "_scale", ""},              // compressed-tensors' FP4.
+    {"_blocks", "_scales", "", true},       // gpt-oss on Hugging Face,
+    {".blocks", ".scales", "", true},       // and in its original form.
+    {"", "_scale_inv", ""},                 // Block FP8. Despite the name, it multiplies.
+    {"", "_scale", ""},                     // Model Optimizer, compressed-tensors, Quark.
+    {"", "_weight_scale", ""},              // Model Optimizer's stacked experts.
+    {"", "_weight_scale_inv", ""},          // The same in block FP8.
+    {"._data", "._scale", ""},              // Quanto.
+    {"weight", "qscale_weight", "weight"},  // Mistral.
+    {"weight", "scale_weight", "weight"},   // ComfyUI.
+    {.elements = "weight",
+     .scales = "scale",
+     .matrix = "weight",
+     .signed_pairs = true},  // DeepSeek.
+    // bitsandbytes keeps the largest magnitude of each row.
+    {.elements = "weight", .scales = "SCB", .matrix = "weight", .change = Change::kToF32Over127},
+    // torchao.
+    {.elements = "_weight_qdata",
+     .scales = "_weight_scale",
+     .matrix = "weight",
+     .may_swizzle = true}};
 
-// Axes before the last two make a batch. A vector is a row.
-Layout LayoutOf(DataType type, std::vector<int64_t> shape) {
-  while (shape.size() < 2) shape.insert(shape.begin(), 1);
-  int64_t batch = 1;
-  for (size_t axis = 0; axis + 2 < shape.size(); ++axis) batch *= shape[axis];
-  return Layout::RowMajor(type, shape[shape.size() - 2], shape.back(), batch);
-}
-
-int64_t CountOf(const StoredTensor& tensor) {
-  return LayoutOf(tensor.type, tensor.shape).elements();
+template <typename... Parts>
+absl::Status Unusable(const Parts&... parts) {
+  return absl::InvalidArgumentError(absl::StrCat("cannot be used: ", parts...));
 }
 
 std::string TextOf(const StoredTensor& tensor) {
   return absl::StrCat(NameOf(tensor.type), " [", absl::StrJoin(tensor.shape, ", "), "]");
 }
 
-bool WidensToF32(DataType type) { return type == kF32 || type == kF16 || type == kBF16; }
-
-// The recipes that these types allow, in the order in which to try them.
-std::vector<Recipe> RecipesFor(DataType elements, DataType scales) {
-  const bool exponents = scales == kF8E8M0 || scales == kU8;
-  if (elements == kF4E2M1) {
-    if (scales == kF8E4M3) return {Recipe::kNvfp4};
-    return exponents ? std::vector{Recipe::kMxfp4} : std::vector<Recipe>();
-  }
-  std::vector<Recipe> recipes;
-  if (exponents && IsFp8(elements)) recipes.push_back(Recipe::kMxfp8);
-  if (WidensToF32(scales) || scales == kF8E8M0) {
-    recipes.insert(recipes.end(),
-                   {Recipe::kPerTensor, Recipe::kPerLine, Recipe::kBlock2d, Recipe::kBlock1d});
-  }
-  return recipes;
-}
-
-// One number for each member, or one for all of them.
-std::optional<Layout> LayoutOfFactors(const StoredTensor& factors, int64_t batch) {
-  Layout layout = Layout::RowMajor(kF32, 1, 1, batch);
-  if (CountOf(factors) == batch) return layout;
-  layout.batch_stride = 0;
-  return CountOf(factors) == 1 ? std::optional(layout) : std::nullopt;
-}
-
-std::optional<Layout> LayoutOfScales(Recipe recipe, const StoredTensor& scales,
-                                     const Layout& elements) {
-  if (recipe == Recipe::kPerTensor) return LayoutOfFactors(scales, elements.batch);
-  const ScaleShape shape = ScaleShapeOf(recipe, elements.rows, elements.cols);
-  const DataType type = ScaleTypeOf(recipe);
-  const Layout wanted = Layout::RowMajor(type, shape.lines, shape.blocks, elements.batch);
-  const bool as_vectors = recipe == Recipe::kPerLine && !scales.shape.empty() &&
-                          scales.shape.back() == shape.lines &&
-                          CountOf(scales) == wanted.elements();
-  if (as_vectors || LayoutOf(type, scales.shape) == wanted) return wanted;
-  return std::nullopt;
+bool IsNarrow(const StoredTensor& tensor) {
+  return BitsOf(tensor.type) <= 8 && tensor.type != kF8E8M0;
 }
 
 View Append(Weight& weight, const Layout& layout, const StoredTensor& tensor, Change change) {
   const int64_t offset = RoundUp(weight.bytes, kAlignment);
   weight.parts.push_back({&tensor, offset, change});
   // Not the layout's span: an empty batch has none, but may come with a scale.
-  weight.bytes = offset + (change == Change::kNone ? tensor.bytes : BytesOf(kF32, CountOf(tensor)));
+  const int64_t widening = change == Change::kNone ? 1 : 32 / BitsOf(tensor.type);
+  weight.bytes = offset + tensor.bytes * widening;
   return {layout, 0, offset};
 }
 
-class Assembler {
- public:
-  explicit Assembler(const Tensors& tensors) : tensors_(tensors) {}
-
-  // Whether the tensor has become part of a quantized weight.
-  bool Used(const StoredTensor& tensor) const { return used_.contains(&tensor); }
-
-  // Nothing if the tensor is not the elements of a quantized matrix.
-  absl::StatusOr<std::optional<Weight>> Quantized(const std::string& name,
-                                                  const StoredTensor& tensor) {
-    if (BitsOf(tensor.type) > 8 || tensor.shape.size() < 2 || tensor.type == kF8E8M0)
-      return std::nullopt;
-    for (const Convention& convention : kConventions) {
-      if (!name.ends_with(convention.elements)) continue;
-      const std::string stem =
-          name.substr(0, name.size() - std::string_view(convention.elements).size());
-      const StoredTensor* scales = Find(stem + convention.scales);
-      if (scales == nullptr) continue;
-      Weight weight = {.name = stem + convention.matrix};
-      AddElements(weight, tensor, /*in_blocks=*/convention.elements == std::string_view("_blocks"));
-      if (!AddScales(weight, *scales)) {
-        return absl::InvalidArgumentError(absl::StrCat(
-            "the tensor ", Quoted(name), " is ", TextOf(tensor), " and its scales ",
-            Quoted(stem + convention.scales), " are ", TextOf(*scales), ", which fits no recipe"));
-      }
-      ABSL_RETURN_IF_ERROR(AddMultiplier(weight, stem));
-      if (Find(stem + "_zero_point") != nullptr) {
-        return absl::InvalidArgumentError(
-            absl::StrCat("the tensor ", Quoted(name), " has a zero point, which no recipe has"));
-      }
-      for (const Weight::Part& part : weight.parts) used_.insert(part.tensor);
-      return weight;
-    }
-    return std::nullopt;
-  }
-
- private:
-  const StoredTensor* Find(const std::string& name) const {
-    const auto found = tensors_.find(name);
-    return found != tensors_.end() ? &found->second : nullptr;
-  }
-
-  // Bytes that have scales are pairs of FP4.
-  static void AddElements(Weight& weight, const StoredTensor& tensor, bool in_blocks) {
-    std::vector<int64_t> shape = tensor.shape;
-    if (in_blocks) {
-      shape[shape.size() - 2] *= shape.back();
-      shape.pop_back();
-    }
-    const bool pairs = tensor.type == kU8;
-    if (pairs) shape.back() *= 2;
-    weight.description.elements =
-        Append(weight, LayoutOf(pairs ? kF4E2M1 : tensor.type, shape), tensor, Change::kNone);
-  }
-
-  static bool AddScales(Weight& weight, const StoredTensor& scales) {
-    Operand& matrix = weight.description;
-    for (const Recipe recipe : RecipesFor(matrix.elements.type, scales.type)) {
-      const std::optional<Layout> layout = LayoutOfScales(recipe, scales, matrix.elements);
-      if (!layout) continue;
-      matrix.recipe = recipe;
-      matrix.scales =
-          Append(weight, *layout, scales, HasByteScales(recipe) ? Change::kNone : Change::kToF32);
-      return true;
-    }
-    return false;
-  }
-
-  absl::Status AddMultiplier(Weight& weight, const std::string& stem) const {
-    for (const auto& [ending, change] : {std::pair("_scale_2", Change::kToF32),
-                                         std::pair("_global_scale", Change::kToF32Reciprocal)}) {
-      const StoredTensor* factors = Find(stem + ending);
-      if (factors == nullptr) continue;
-      const auto layout = LayoutOfFactors(*factors, weight.description.elements.batch);
-      if (!layout || !WidensToF32(factors->type) || weight.description.multiplier) {
-        return absl::InvalidArgumentError(
-            absl::StrCat("the tensor ", Quoted(stem + ending), " is ", TextOf(*factors),
-                         "; a matrix can have one second-level scale, a float"));
-      }
-      weight.description.multiplier = Append(weight, *layout, *factors, change);
-    }
-    return absl::OkStatus();
-  }
-
-  const Tensors& tensors_;
-  std::set<const StoredTensor*> used_;
+struct Elements {
+  DataType type;
+  std::vector<int64_t> shape;
 };
+
+// What a tensor that has scales may hold, the likeliest first.
+std::vector<Elements> ReadingsOf(const StoredTensor& tensor, const Convention& convention) {
+  Elements plain = {tensor.type, tensor.shape};
+  if (convention.in_blocks) {
+    plain.shape[plain.shape.size() - 2] *= plain.shape.back();
+    plain.shape.pop_back();
+    if (plain.shape.size() == 1) plain.shape.insert(plain.shape.begin(), 1);
+  }
+  Elements pairs = {kF4E2M1, plain.shape};
+  pairs.shape.back() *= 2;
+  if (tensor.type == kU8) return {pairs};
+  if (tensor.type != kI8 || pairs.shape.back() % 32 != 0) return {plain};
+  return convention.signed_pairs ? std::vector{pairs, plain} : std::vector{plain, pairs};
+}
 
 absl::Status Check(const Weight& weight) {
   const std::string& name = weight.name;
   if (name.empty() || name.size() > kLongestName ||
       std::ranges::any_of(name, absl::ascii_iscntrl)) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "the name ", Quoted(name), " must have 1 to 255 bytes and no control characters"));
+    return Unusable("the name ", Quoted(name),
+                    " must have 1 to 255 bytes and no control characters");
   }
   const View& elements = weight.description.elements;
   if (elements.type == kF4E2M1 && elements.cols % 2 != 0) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "the tensor ", Quoted(name), " has rows of an odd number of f4_e2m1 elements"));
+    return Unusable("the tensor ", Quoted(name), " has rows of an odd number of f4_e2m1 elements");
   }
   return absl::OkStatus();
 }
 
-}  // namespace
-
-absl::StatusOr<std::vector<Weight>> AssembleWeights(const Tensors& tensors) {
-  std::vector<Weight> weights;
-  Assembler assembler(tensors);
-  for (const auto& [name, tensor] : tensors) {
-    // One-byte scales sort after their elements, and must not be taken for elements themselves.
-    if (assembler.Used(tensor)) continue;
-    ABSL_ASSIGN_OR_RETURN(std::optional<Weight> weight, assembler.Quantized(name, tensor));
-    if (weight) weights.push_back(*std::move(weight));
+class Assembler {
+ public:
+  explicit Assembler(const Inventory& inventory)
+      : inventory_(inventory), weights_{.left_out = inventory.unreadable} {
+    for (const auto& [name, tensor] : inventory.tensors) unused_.insert(name);
+    for (const auto& [name, why] : inventory.unreadable) unused_.insert(name);
   }
-  for (const auto& [name, tensor] : tensors) {
-    if (assembler.Used(tensor)) continue;
-    Weight& weight = weights.emplace_back(name);
+
+  absl::StatusOr<Weights> Assemble() && {
+    for (const auto& [name, tensor] : inventory_.tensors) {
+      // One-byte scales sort after their elements, and must not be taken for elements themselves.
+      if (unused_.contains(name)) {
+        ABSL_RETURN_IF_ERROR(JoinWithScales(name, tensor));
+      }
+    }
+    const Siblings siblings(unused_);
+    for (const Weight& weight : weights_.served) {
+      std::optional<std::string_view> sibling = siblings.Owned(weight.name);
+      if (!sibling && TensorName(weight.name).IsWeight()) sibling = siblings.Stray(weight.name);
+      if (sibling) {
+        return Unusable("the matrix ", Quoted(weight.name), " comes with ", Quoted(*sibling),
+                        ", which gemmd cannot apply");
+      }
+    }
+    for (const auto& [name, tensor] : inventory_.tensors) {
+      if (unused_.contains(name)) AddPlain(name, tensor, siblings);
+    }
+    // A type that gemmd lacks says less than the format that uses it.
+    for (const auto& [name, why] : inventory_.unreadable) {
+      const auto format = siblings.ForeignFormat(name);
+      if (format) weights_.left_out[name] = absl::StrCat("gemmd does not have ", *format);
+    }
+    return std::move(weights_);
+  }
+
+ private:
+  const StoredTensor* Find(const std::string& name) const {
+    const auto found = inventory_.tensors.find(name);
+    return found != inventory_.tensors.end() ? &found->second : nullptr;
+  }
+
+  const StoredTensor* Take(const std::string& name) {
+    const StoredTensor* tensor = Find(name);
+    if (tensor != nullptr) unused_.erase(name);
+    return tensor;
+  }
+
+  absl::StatusOr<ModelConfig> ConfigOf(const std::string& name) const {
+    const auto found = inventory_.configs.find(name.substr(0, name.rfind('/') + 1));
+    return found != inventory_.configs.end() ? found->second : ModelConfig();
+  }
+
+  // Does nothing if the tensor is not the elements of a quantized matrix.
+  absl::Status JoinWithScales(const std::string& name, const StoredTensor& tensor) {
+    if (!IsNarrow(tensor) || tensor.shape.size() < 2) return absl::OkStatus();
+    for (const Convention& convention : kConventions) {
+      if (!name.ends_with(convention.elements)) continue;
+      const std::string stem = name.substr(0, name.size() - convention.elements.size());
+      const StoredTensor* scales = Find(absl::StrCat(stem, convention.scales));
+      if (scales == nullptr) continue;
+      if (convention.may_swizzle && BitsOf(scales->type) == 8) break;
+      ABSL_ASSIGN_OR_RETURN(weights_.served.emplace_back(), Quantized(stem, convention));
+      break;
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<Weight> Quantized(const std::string& stem, const Convention& convention) {
+    const std::string name = absl::StrCat(stem, convention.elements);
+    const std::string scales_name = absl::StrCat(stem, convention.scales);
+    const StoredTensor& tensor = *Take(name);
+    const StoredTensor& scales = *Take(scales_name);
+    ABSL_ASSIGN_OR_RETURN(const ModelConfig config, ConfigOf(name));
+    for (const auto& [type, shape] : ReadingsOf(tensor, convention)) {
+      const std::optional<ScaleFit> fit = FitScales(type, shape, scales, config);
+      if (!fit) continue;
+      Weight weight = {.name = absl::StrCat(stem, convention.matrix)};
+      Operand& matrix = weight.description;
+      matrix.recipe = fit->recipe;
+      matrix.columnwise = fit->columnwise;
+      matrix.elements = Append(weight, LayoutOf(type, shape), tensor, Change::kNone);
+      matrix.scales = Append(weight, fit->scales, scales,
+                             HasByteScales(fit->recipe) ? Change::kNone : convention.change);
+      ABSL_RETURN_IF_ERROR(CheckAgainst(config, weight));
+      ABSL_RETURN_IF_ERROR(AddMultiplier(weight, shape));
+      TakeMarkers(weight);
+      return weight;
+    }
+    return Unusable("the tensor ", Quoted(name), " is ", TextOf(tensor), " and its scales ",
+                    Quoted(scales_name), " are ", TextOf(scales), ", which fits no recipe");
+  }
+
+  static absl::Status CheckAgainst(const ModelConfig& config, const Weight& weight) {
+    const Operand& matrix = weight.description;
+    if (const auto block = OtherBlockSize(config, matrix.recipe, matrix.elements)) {
+      return Unusable("by its config.json, ", Quoted(weight.name), " has blocks of ", block->rows,
+                      " x ", block->cols, ", which fits no recipe");
+    }
+    if (config.rotates) {
+      return Unusable("by its config.json, the layers around ", Quoted(weight.name),
+                      " transform their inputs or outputs, which gemmd cannot do");
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status AddMultiplier(Weight& weight, std::span<const int64_t> shape) {
+    Operand& matrix = weight.description;
+    for (const auto& [ending, change] :
+         {std::pair("_scale_2", Change::kToF32), std::pair("_weight_scale_2", Change::kToF32),
+          std::pair("_global_scale", Change::kToF32Reciprocal)}) {
+      const StoredTensor* factors = Take(weight.name + ending);
+      if (factors == nullptr) continue;
+      const auto layout = FitFactors(shape, *factors);
+      if (!layout || !WidensToF32(factors->type) || matrix.multiplier) {
+        return Unusable("the tensor ", Quoted(weight.name + ending), " is ", TextOf(*factors),
+                        "; a matrix can have one second-level scale, a float");
+      }
+      matrix.multiplier = Append(weight, *layout, *factors, change);
+    }
+    if (matrix.recipe == Recipe::kNvfp4 && !matrix.multiplier) {
+      return Unusable("the NVFP4 matrix ", Quoted(weight.name), " lacks its second-level scale, ",
+                      Quoted(weight.name + "_scale_2"));
+    }
+    return absl::OkStatus();
+  }
+
+  // Takes the siblings that can be shown to change nothing.
+  void TakeMarkers(Weight& weight) {
+    const TensorName parts(weight.name);
+    // bitsandbytes' format 0 is row-major.
+    for (const std::string& name : {weight.name + "_zero_point", weight.name + "_format",
+                                    absl::StrCat(parts.module, "_", parts.leaf, "_zero_point")}) {
+      if (const StoredTensor* zeros = Take(name)) weight.zeros[name] = zeros;
+    }
+    // ComfyUI's note of the format. It swizzles the scales of blocks, and may rotate integers.
+    const Operand& matrix = weight.description;
+    if (IsFp8(matrix.elements.type) && !HasBlocks(matrix.recipe)) {
+      Take(absl::StrCat(parts.module, "comfy_quant"));
+    }
+  }
+
+  // Why the tensor may not be the plain numbers that it seems to be.
+  std::optional<std::string> Doubt(const std::string& name, const StoredTensor& tensor,
+                                   const Siblings& siblings) const {
+    const bool narrow = IsNarrow(tensor) && !tensor.shape.empty();
+    const bool may_be_packed =
+        (tensor.type == kI32 || tensor.type == kI16) && tensor.shape.size() >= 2;
+    if (!narrow && !may_be_packed) return std::nullopt;
+    if (const auto format = siblings.ForeignFormat(name)) {
+      return absl::StrCat("gemmd does not have ", *format);
+    }
+    std::optional<std::string_view> sibling = siblings.Stray(name);
+    if (narrow && !sibling) sibling = siblings.Owned(name);
+    const TensorName parts(name);
+    const std::string method = ConfigOf(name).value_or(ModelConfig()).method;
+    const std::string quantized =
+        method.empty() ? "" : absl::StrCat(", in a model quantized by ", Quoted(method));
+    if (sibling) {
+      return absl::StrCat("gemmd cannot apply the sibling tensor ",
+                          Quoted(sibling->substr(parts.module.size())), quantized);
+    }
+    if (parts.IsWeight() && !method.empty()) return "gemmd finds no scales" + quantized;
+    return std::nullopt;
+  }
+
+  void AddPlain(const std::string& name, const StoredTensor& tensor, const Siblings& siblings) {
+    if (std::optional<std::string> doubt = Doubt(name, tensor, siblings)) {
+      weights_.left_out[name] = *std::move(doubt);
+      return;
+    }
+    Weight& weight = weights_.served.emplace_back(name);
     weight.description.elements =
         Append(weight, LayoutOf(tensor.type, tensor.shape), tensor, Change::kNone);
   }
-  std::ranges::sort(weights, {}, &Weight::name);
-  const auto twin = std::ranges::adjacent_find(weights, {}, &Weight::name);
-  if (twin != weights.end()) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("two matrices would be named ", Quoted(twin->name)));
+
+  const Inventory& inventory_;
+  std::set<std::string_view> unused_;  // The tensors that are no part of a quantized matrix.
+  Weights weights_;
+};
+
+}  // namespace
+
+absl::StatusOr<Weights> AssembleWeights(const Inventory& inventory) {
+  ABSL_ASSIGN_OR_RETURN(Weights weights, Assembler(inventory).Assemble());
+  std::ranges::sort(weights.served, {}, &Weight::name);
+  const auto twin = std::ranges::adjacent_find(weights.served, {}, &Weight::name);
+  if (twin != weights.served.end()) {
+    return Unusable("two matrices would be named ", Quoted(twin->name));
   }
-  for (const Weight& weight : weights) {
-    ABSL_RETURN_IF_ERROR(Check(weight));
-  }
+  for (const Weight& weight : weights.served) ABSL_RETURN_IF_ERROR(Check(weight));
   return weights;
 }
 

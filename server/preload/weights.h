@@ -8,22 +8,14 @@
 
 #include <absl/status/statusor.h>
 
-#include "gemmd/data_type.h"
+#include "server/preload/inventory.h"
 #include "server/program/view.h"
 
 namespace gemmd::server {
 
-struct StoredTensor {
-  DataType type = DataType::kF32;
-  std::vector<int64_t> shape;
-  int file = 0;
-  int64_t offset = 0;
-  int64_t bytes = 0;
-};
-
 // One buffer: a matrix and then, if it is quantized, its scales and its multiplier.
 struct Weight {
-  enum class Change : uint8_t { kNone, kToF32, kToF32Reciprocal };
+  enum class Change : uint8_t { kNone, kToF32, kToF32Reciprocal, kToF32Over127 };
   struct Part {
     const StoredTensor* tensor;
     int64_t offset;  // In the buffer.
@@ -34,12 +26,20 @@ struct Weight {
   Operand description;
   int64_t bytes = 0;
   std::vector<Part> parts;
+  // The description is right only if these, such as zero points, hold nothing but zeros.
+  std::map<std::string, const StoredTensor*> zeros;
 };
 
-// Joins quantized tensors with their scales, by the names that published checkpoints use; every
-// other tensor is a weight by itself. Scales that fit no recipe are an error, since the elements
-// alone would give wrong products. The weights point into `tensors`, and are in order of name.
-absl::StatusOr<std::vector<Weight>> AssembleWeights(
-    const std::map<std::string, StoredTensor>& tensors);
+struct Weights {
+  std::vector<Weight> served;  // In order of name.
+  LeftOut left_out;
+};
+
+// Joins quantized tensors with their scales, by the names that published checkpoints use. Every
+// other tensor is a weight by itself, unless it may be the elements of a format that gemmd lacks:
+// those would give wrong products, and are left out. A matrix that has scales, but that cannot be
+// described in full, is an error. The weights point into `inventory`. Errors read well after the
+// folder's name.
+absl::StatusOr<Weights> AssembleWeights(const Inventory& inventory);
 
 }  // namespace gemmd::server

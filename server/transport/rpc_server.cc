@@ -13,6 +13,7 @@
 #include "server/process/periodic.h"
 #include "server/transport/gemm_service.h"
 #include "server/transport/tls.h"
+#include "transport/health.pb.h"
 
 namespace gemmd::server {
 namespace {
@@ -81,6 +82,8 @@ class GrpcServer final : public RpcServer {
   absl::StatusOr<std::string> Listen() override {
     const std::string& listen = endpoint_.listen;
     grpc::EnableDefaultHealthCheckService(true);
+    // gRPC serves health without its descriptors, which reflection needs.
+    google::protobuf::LinkMessageReflection<grpc::health::v1::HealthCheckRequest>();
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
     int port = 0;

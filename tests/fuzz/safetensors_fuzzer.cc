@@ -1,8 +1,10 @@
 // A .safetensors file is refused with a FileError, or gives tensors that lie within it. Those are
-// refused as weights, or each lies within the buffer that it is preloaded into.
+// refused as weights, or each lies within the buffer that it is preloaded into. Each input also
+// serves as a config.json and as a shard index.
 #include <absl/log/check.h>
 
 #include "common/files/safetensors.h"
+#include "server/preload/shards.h"
 #include "server/preload/weights.h"
 #include "tests/fuzz/seeded.h"
 
@@ -25,10 +27,10 @@ void CheckTensor(std::string_view file, const std::string& name) {
   }
 }
 
-void CheckWeights(const std::map<std::string, server::StoredTensor>& tensors) {
-  const auto weights = server::AssembleWeights(tensors);
+void CheckWeights(const server::Inventory& inventory) {
+  const auto weights = server::AssembleWeights(inventory);
   if (!weights.ok()) return;
-  for (const server::Weight& weight : *weights) {
+  for (const server::Weight& weight : weights->served) {
     int64_t end = 0;
     for (const auto& [tensor, offset, change] : weight.parts) {
       const int64_t widening =
@@ -52,15 +54,15 @@ void Check(std::string_view file) {
   } catch (const FileError&) {
     return;
   }
-  std::map<std::string, server::StoredTensor> tensors;
+  server::Inventory inventory;
   for (const TensorEntry& entry : entries) {
     CheckTensor(file, entry.name);
     if (!entry.type) continue;
     CHECK_EQ(entry.bytes, BytesOf(*entry.type, entry.shape));
     CHECK(entry.offset >= 0 && entry.bytes <= std::ssize(file) - entry.offset);
-    tensors[entry.name] = {*entry.type, entry.shape, 0, entry.offset, entry.bytes};
+    inventory.tensors[entry.name] = {*entry.type, entry.shape, 0, entry.offset, entry.bytes};
   }
-  CheckWeights(tensors);
+  CheckWeights(inventory);
 }
 
 }  // namespace
@@ -81,7 +83,13 @@ extern "C" size_t LLVMFuzzerCustomMutator(uint8_t* data, size_t size, size_t max
              R"("w_scale_inv":{"dtype":"BF16","shape":[1],"data_offsets":[0,2]},)"
              R"("x_blocks":{"dtype":"U8","shape":[2,1,4],"data_offsets":[0,8]},)"
              R"("x_scales":{"dtype":"U8","shape":[2,1],"data_offsets":[0,2]}})",
-             "abcdefgh")};
+             "abcdefgh"),
+      FileOf(R"({"m.weight":{"dtype":"I8","shape":[2,4],"data_offsets":[0,8]},)"
+             R"("m.SCB":{"dtype":"F16","shape":[1,4],"data_offsets":[0,8]},)"
+             R"("m.weight_format":{"dtype":"U8","shape":[],"data_offsets":[0,1]}})",
+             "abcdefgh"),
+      R"({"quantization_config":{"quant_method":"fp8","weight_block_size":[128,128],"a":[NaN],)"
+      R"("weight":{"group_size":32,"qscheme":"per_channel","ch_axis":1}},"weight_map":{"w":"f"}})"};
   return test::MutateOrRestart(data, size, max_size, seed, kSamples);
 }
 
@@ -90,6 +98,8 @@ extern "C" size_t LLVMFuzzerCustomMutator(uint8_t* data, size_t size, size_t max
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const std::string_view file = test::AsText(data, size);
   Check(file);
+  server::ParseModelConfig(file).IgnoreError();
+  server::ParseShardIndex(file).IgnoreError();
   if (size > 16) Check(FileOf(file.substr(8, size - 16), file.substr(size - 8)));
   return 0;
 }

@@ -41,7 +41,7 @@ gemmd_copy(asan_decoders OF gemmd_decode WITH ${covered})
 gemmd_copy(asan_cpu OF gemmd_cpu WITH ${asan})
 gemmd_copy(asan_scheduler OF gemmd_batching gemmd_scheduler WITH ${asan})
 gemmd_copy(asan_parsers OF gemmd_auth gemmd_files gemmd_preload
-  MATCHING "(npy|safetensors|tokens|weights)" WITH ${covered} -O1)
+  MATCHING "(model_config|npy|safetensors|scale_fit|shards|siblings|tokens|weights)" WITH ${covered} -O1)
 
 add_executable(gemmd-asan $<TARGET_OBJECTS:gemmd-planned>)
 target_link_libraries(gemmd-asan PRIVATE

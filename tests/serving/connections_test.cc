@@ -1,5 +1,9 @@
 // Connections: their limits, their age and their pings.
+#include <netinet/in.h>
+#include <sys/socket.h>
+
 #include "absl/time/clock.h"
+#include "common/files/descriptor.h"
 #include "tests/serving/cpu_suite.h"
 #include "tests/serving/requests.h"
 #include "tests/support/server_test.h"
@@ -20,6 +24,29 @@ TEST_P(ConnectionTest, LimitsConnections) {
   EXPECT_FALSE(connects());
   second.reset();
   EXPECT_TRUE(Eventually(connects));
+}
+
+TEST_P(ConnectionTest, SlowClientsOfTheMetricsPortDelayNeitherProbesNorStopping) {
+  const auto own = StartServer({});
+  const std::string& address = own->process().metrics_address();
+  const sockaddr_in to = {.sin_family = AF_INET,
+                          .sin_port = htons(std::stoi(address.substr(address.rfind(':') + 1))),
+                          .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  std::vector<files::Descriptor> slow;
+  for (int i = 0; i < 200; ++i) {
+    const int client = slow.emplace_back(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)).get();
+    ASSERT_EQ(connect(client, reinterpret_cast<const sockaddr*>(&to), sizeof to), 0);
+    // Some are silent, some stop in the request line, and some in the headers.
+    const std::string_view start = "GET /metrics HTTP/1.1\r\nHost: a";
+    send(client, start.data(), start.size() * (i % 3) / 2, MSG_NOSIGNAL);
+  }
+  // The server waits 5 s for a client's next byte.
+  const absl::Time deadline = absl::Now() + absl::Seconds(4);
+  for (const char* path : {"/healthz", "/readyz", "/metrics"}) {
+    EXPECT_EQ(own->process().HttpGet(path).value().status, 200) << path;
+  }
+  EXPECT_EQ(own->process().Stop(), 0);
+  EXPECT_LT(absl::Now(), deadline);
 }
 
 TEST_P(ConnectionTest, LimitsTheCallsOnAConnection) {

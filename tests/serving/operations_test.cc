@@ -136,6 +136,11 @@ TEST_P(OperationsTest, AnswersGrpcurl) {
   EXPECT_THAT(output, ContainsRegex(R"("values": \[\s*17,\s*39\s*\])"));
   EXPECT_THAT(OutputOf("grpcurl -plaintext " + address + " list"),
               HasSubstr("gemmd.v1.GemmService"));
+  EXPECT_THAT(OutputOf("grpcurl -plaintext " + address + " grpc.health.v1.Health/Check"),
+              HasSubstr(R"("status": "SERVING")"));
+  // This describes every service that is listed, and stops at one that it cannot.
+  EXPECT_THAT(OutputOf("grpcurl -plaintext " + address + " describe"),
+              HasSubstr("rpc ServerReflectionInfo"));
 }
 
 TEST_P(OperationsTest, SigtermFinishesAcceptedCallsAndClosesStreams) {

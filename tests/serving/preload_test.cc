@@ -275,6 +275,100 @@ TEST_P(PreloadTest, JoinsQuantizedTensorsWithTheirScales) {
   }
 }
 
+// A row of ones against rows of 32 equal elements, each of which stands for 1.
+TEST_P(PreloadTest, ScalesUnderOtherNamesReachTheProduct) {
+  const auto all = [](const char* dtype, Type type, double value) {
+    return Tensor{dtype, {4, 32}, Pack(Filled(type, {4, 32}, value))};
+  };
+  const Tensor zero = {"U8", {}, std::string(1, 0)};
+  weights_.Write(
+      "a.safetensors",
+      Safetensors({{"mistral.weight", all("F8_E4M3", kE4m3, 256)},
+                   {"mistral.qscale_weight", Scalar(1.0 / 256)},
+                   {"mistral.qscale_act", Scalar(7)},
+                   {"experts.gate_up_proj", all("F8_E4M3", kE4m3, 256)},
+                   {"experts.gate_up_proj_weight_scale", Scalar(1.0 / 256)},
+                   {"bnb.weight", all("I8", kI8, 127)},
+                   {"bnb.SCB", {"F32", {4}, Pack(Filled(kF32, {1, 4}, 1))}},
+                   {"bnb.weight_format", zero},
+                   {"symmetric.weight", all("I8", kI8, 4)},
+                   {"symmetric.weight_scale", Scalar(0.25)},
+                   {"symmetric.weight_zero_point", zero},
+                   {"pairs.weight", {"I8", {4, 16}, Pack(Filled(kE2m1, {4, 32}, 4))}},
+                   {"pairs.scale", {"F8_E8M0", {4, 1}, Pack(Filled(kE8m0, {4, 1}, 0.25))}}}));
+  const auto own = StartServer({Flag()});
+  for (const std::string name : {"mistral.weight", "experts.gate_up_proj", "bnb.weight",
+                                 "symmetric.weight", "pairs.weight"}) {
+    auto request = Parse<v1::GemmRequest>(
+        absl::Substitute("b {buffer {name: '$0'}} transpose_b: TRANSPOSE_TRANSPOSE "
+                         "output {type: DATA_TYPE_F32 reply: ENCODING_VALUES}",
+                         name));
+    *request.mutable_a() = Put(*own, Filled(kBf16, {1, 32}, 1));
+    EXPECT_NEAR(own->Call(request).d().values(3), 32, 1e-4) << name;
+  }
+}
+
+TEST_P(PreloadTest, ARowOfScalesAppliesToColumns) {
+  const Dense elements = Random(kE4m3, {64, 64}, Values::kSmallIntegers, rng_);
+  const Dense scales = Exact(kF32, {1, 64}, [](At at) { return Number(at.j + 1); });
+  weights_.Write("a.safetensors", Safetensors({{"w", {"F8_E4M3", {64, 64}, Pack(elements)}},
+                                               {"w_scale", {"F32", {1, 64}, Pack(scales)}}}));
+  const Dense wanted =
+      Exact(kF32, {64, 64}, [&](At at) { return elements[at] * Number(at.j + 1); });
+  EXPECT_TRUE(Right(Mismatch(ValuesOf(*StartServer({Flag()}), "w"), wanted)));
+}
+
+TEST_P(PreloadTest, WarnsOnceOfAFormatThatGemmdLacks) {
+  std::map<std::string, Tensor> tensors;
+  for (const std::string layer : {"a.", "b."}) {
+    tensors[layer + "qweight"] = tensors[layer + "qzeros"] = {"I32", {1, 1}, "1234"};
+    tensors[layer + "scales"] = Scalar(1);
+  }
+  weights_.Write("a.safetensors", Safetensors(tensors));
+  const auto own = StartServer({Flag()});
+  EXPECT_THAT(Names(*own), ElementsAre("a.scales", "b.scales"));
+  EXPECT_THAT(own->process().Log(),
+              HasSubstr(R"("a.qweight" and 3 more, because gemmd does not have GPTQ)"));
+}
+
+TEST_P(PreloadTest, WaitsForEveryShardThatTheIndexNames) {
+  const auto shard = [](int number) {
+    return absl::StrCat("model-0000", number, "-of-00002.safetensors");
+  };
+  const auto write = [&](int number, double value) {
+    weights_.Write(shard(number), Safetensors({{absl::StrCat("w", number), Scalar(value)}}));
+  };
+  weights_.Write("model.safetensors.index.json",
+                 absl::Substitute(R"({"weight_map": {"w0": "$0", "w1": "./$1", "w2": "$2", )"
+                                  R"("tied": "$2"}})",
+                                  shard(0), shard(1), shard(2)));
+  weights_.Write("consolidated.safetensors.index.json", R"({"weight_map": {"w": "not fetched"}})");
+  write(0, 1);
+  write(1, 1);
+  EXPECT_THAT(StartFailure({Flag()}), HasSubstr("lacks the shard \"" + shard(2)));
+
+  write(2, 1);
+  StartForTenants({Flag()});
+  std::filesystem::remove(weights_.Path(shard(2)));
+  write(0, 2);
+  ASSERT_TRUE(Eventually([&] { return Failing(); }));
+  EXPECT_EQ(ValueOf("w0"), 1);
+  EXPECT_EQ(ValueOf("w2"), 1);
+}
+
+TEST_P(PreloadTest, FollowsAChangedConfig) {
+  weights_.Write("m/a.safetensors",
+                 Safetensors({{"w", {"I8", {2, 2}, std::string(4, 1)}},
+                              {"w_scale", {"F32", {2}, Scalar(2).bytes + Scalar(3).bytes}}}));
+  StartForTenants({Flag()});
+  const auto top_right = [&] { return ValuesOf(*ann_, "m/w").elements.at(1).real(); };
+  EXPECT_EQ(top_right(), 2);
+  weights_.Write(
+      "m/config.json",
+      R"({"quantization_config": {"weight": {"qscheme": "per_channel", "ch_axis": 1}}})");
+  EXPECT_TRUE(Eventually([&] { return top_right() == 3; }));
+}
+
 TEST_P(PreloadTest, PublishesAChangedFolderInOneStep) {
   const auto install = [&](int value) {
     const std::string version = absl::StrCat("..", value);
@@ -346,6 +440,10 @@ TEST_P(PreloadTest, ABadFolderStopsStartUp) {
   stops({{"a", Safetensors({{"two\\nlines", Scalar(1)}})}}, "control characters");
   stops({{"a", Safetensors({{"w", bytes("U8", 4, 16)}, {"w_scale", bytes("F8_E4M3", 4, 3)}})}},
         "fits no recipe");
+  stops({{"a",
+          Safetensors(
+              {{"w", bytes("I8", 4, 16)}, {"w_scale", Scalar(1)}, {"w_zero_point", Scalar(8)}})}},
+        "only if it is all zeros");
   stops({{"a", Safetensors({{"w", bytes("U8", 1, 1001)}})}}, "needs 1001 bytes");
 }
 

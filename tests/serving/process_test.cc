@@ -35,7 +35,14 @@ GEMMD_CPU_SERVER_SUITE(ProcessTest);
 
 TEST_P(ProcessTest, ABadFlagStopsStartUp) {
   ExpectToStop({"--lanes=0"}, "--lanes is 0; it must be from 1 to 64");
-  ExpectToStop({"--lanes=many"}, "lanes");
+  ExpectToStop({"--lanes=many"}, "it must be a whole number from 1 to 64");
+  ExpectToStop({"--drain_timeout=20"}, "a time with a unit, such as");
+  ExpectToStop({"--max_message_bytes=2GiB"}, "--max_message_bytes is 2147483648; it must be from");
+  ExpectToStop({"--max_shared_bytes=lots"}, "a size such as");
+  ExpectToStop({"--shared_memory=on"}, "true or false");
+  for (const std::string flag : {"--listen", "--metrics_listen", "--advertise_address"}) {
+    ExpectToStop({flag + "=http://127.0.0.1:0"}, "HOST:PORT with no scheme");
+  }
   ExpectToStop({"--lane=4"}, "Did you mean: lanes");
   ExpectToStop({"--log_format=xml"}, "it must be one of text, json");
   ExpectToStop({"--tls_cert=x"}, "--tls_key must be given together");
