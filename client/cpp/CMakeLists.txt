@@ -1,20 +1,26 @@
+# Apart from the library, which hides it, so that tests can ask about hosts without dialing them.
+add_library(gemmd_client_addresses STATIC transport/addresses.cc transport/proxy.cc)
+target_include_directories(gemmd_client_addresses PRIVATE include)
+target_link_libraries(gemmd_client_addresses PRIVATE absl::strings)
+
 # The client library. Its public headers, under include/, need only the standard library.
 add_library(gemmd_client SHARED
   client.cc values.cc
   replicas/catalog.cc replicas/fleet.cc replicas/instance.cc replicas/leases.cc
-  replicas/pipeline.cc replicas/router.cc replicas/staging.cc
-  transport/addresses.cc transport/connection.cc transport/credentials.cc transport/retry.cc
+  replicas/pipeline.cc replicas/reads.cc replicas/router.cc replicas/staging.cc
+  transport/connection.cc transport/credentials.cc transport/retry.cc
   transport/shared_memory.cc transport/stream.cc transport/thread_pool.cc transport/transfer.cc
   wire/decode.cc wire/encode.cc)
 add_library(gemmd::client ALIAS gemmd_client)
 set_target_properties(gemmd_client PROPERTIES
   EXPORT_NAME client
-  SOVERSION 0.1  # That of the first release, whatever the version.
+  SOVERSION 0.1  # The oldest release whose programs this library still runs.
   LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 target_include_directories(gemmd_client PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 target_compile_options(gemmd_client PRIVATE -fno-semantic-interposition)
-target_link_libraries(gemmd_client PUBLIC gemmd_common PRIVATE gemmd_wire absl::flat_hash_map absl::inlined_vector absl::strings)
+target_link_libraries(gemmd_client PUBLIC gemmd_common
+  PRIVATE gemmd_client_addresses gemmd_wire absl::flat_hash_map absl::inlined_vector absl::strings)
 target_link_options(gemmd_client PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:--no-undefined)
 # The headers use futures, which need the thread library before glibc 2.34.

@@ -6,6 +6,7 @@
 #include "client/cpp/replicas/catalog.h"
 #include "client/cpp/replicas/instance.h"
 #include "client/cpp/replicas/pipeline.h"
+#include "client/cpp/replicas/reads.h"
 #include "client/cpp/replicas/router.h"
 #include "client/cpp/replicas/staging.h"
 #include "client/cpp/wire/decode.h"
@@ -71,34 +72,6 @@ class UnaryRun {
   std::vector<std::shared_ptr<client::Hold>> temporaries_;
   bool has_own_id_ = false;
 };
-
-Buffer LookUp(Instance& instance, const BufferRef& buffer, client::Deadline deadline) {
-  v1::GetBufferRequest request;
-  client::Encode(buffer, *request.mutable_buffer());
-  const auto response = instance.control().Attempt<v1::GetBufferResponse>(request, deadline);
-  return client::Decode(response.buffer(), buffer.hold);
-}
-
-// Chunks go by id, so that they all meet one version of a named buffer.
-std::string IdOf(Instance& instance, const BufferRef& buffer, client::Deadline deadline) {
-  return buffer.id.empty() ? LookUp(instance, buffer, deadline).ref.id : buffer.id;
-}
-
-// `matrix` with every buffer given by id, and with the description that it leaves to its buffer.
-Matrix Resolve(Instance& instance, Matrix matrix, client::Deadline deadline) {
-  auto* buffer = std::get_if<BufferRef>(&matrix.source);
-  if (buffer == nullptr) return matrix;
-  if (matrix.rows == 0 && matrix.cols == 0 && buffer->offset == 0) {
-    const Buffer found = LookUp(instance, *buffer, deadline);
-    if (found.matrix) return found.matrix;
-  }
-  buffer->id = IdOf(instance, *buffer, deadline);
-  if (!matrix.scales) return matrix;
-  Scales scales = *matrix.scales;
-  scales.matrix = Resolve(instance, scales.matrix, deadline);
-  scales.multiplier = Resolve(instance, scales.multiplier, deadline);
-  return matrix.WithScales(std::move(scales));
-}
 
 // The upload that puts `host` where a described buffer has `resident`.
 client::Upload UploadOf(const Matrix& host, const Matrix& resident, std::string_view name) {
@@ -180,13 +153,8 @@ Matrix Client::Fetch(const Matrix& matrix, const CallOptions& options) {
   const auto* buffer = std::get_if<BufferRef>(&matrix.source);
   if (buffer == nullptr) return matrix;
   const CallContext context(options);
-  return impl_->Run(Needs::Of(*buffer), context.deadline, [&](Instance& instance) {
-    client::Fetches fetches;
-    Matrix host = fetches.Add(Resolve(instance, matrix, context.deadline));
-    host.window = matrix.window;
-    instance.transfers().Read(fetches.downloads, context);
-    return host;
-  });
+  return impl_->Run(Needs::Of(*buffer), context.deadline,
+                    [&](Instance& instance) { return client::Fetch(instance, matrix, context); });
 }
 
 void Client::Write(const BufferRef& to, const Bytes& bytes, const CallOptions& options) {
@@ -204,10 +172,8 @@ void Client::Write(const BufferRef& to, const Bytes& bytes, const CallOptions& o
 
 void Client::Read(const BufferRef& from, std::span<std::byte> memory, const CallOptions& options) {
   const CallContext context(options);
-  impl_->Run(Needs::Of(from), context.deadline, [&](Instance& instance) {
-    const client::Download download = {IdOf(instance, from, context.deadline), from.offset, memory};
-    instance.transfers().Read({&download, 1}, context);
-  });
+  impl_->Run(Needs::Of(from), context.deadline,
+             [&](Instance& instance) { client::Read(instance, from, memory, context); });
 }
 
 std::vector<Buffer> Client::Publish(const std::vector<Publication>& buffers,

@@ -1,9 +1,6 @@
 // Calls in flight: their order, deadlines and failures, and the shared memory that they hold.
-#include <sys/wait.h>
-
 #include <algorithm>
 #include <atomic>
-#include <csignal>
 #include <cstring>
 #include <latch>
 
@@ -22,8 +19,6 @@ using testing::HasSubstr;
 using AsyncTest = WithServer;
 GEMMD_ON_BOTH_BACKENDS(AsyncTest);
 
-Matrix One(float value) { return Matrix::Own<float>(1, 1, {value}); }
-
 // total = factor * total + a * b.
 Gemm Accumulate(const Matrix& total, double factor, const Matrix& a, const Matrix& b = One(1)) {
   return {.a = a, .b = b, .c = total, .beta = factor, .output = Output::Over(total)};
@@ -37,20 +32,6 @@ Matrix Row(float value) {
   return Matrix::Own(1, kLong, std::move(elements));
 }
 Matrix Column() { return Matrix::Own(kLong, 1, std::vector<float>(kLong, 1)); }
-
-// Stops the server's process for as long as it lives.
-class Frozen {
- public:
-  explicit Frozen(const ServerProcess& server) : server_(server) {
-    server_.Signal(SIGSTOP);
-    siginfo_t stopped = {};  // Its threads run on for a moment after the signal.
-    EXPECT_EQ(waitid(P_PID, server_.pid(), &stopped, WSTOPPED), 0);
-  }
-  ~Frozen() { server_.Signal(SIGCONT); }
-
- private:
-  const ServerProcess& server_;
-};
 
 TEST_P(AsyncTest, GivesEachOfManyCallsFromManyThreadsItsOwnAnswer) {
   constexpr int kThreads = 4;

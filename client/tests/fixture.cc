@@ -2,6 +2,7 @@
 
 #include <sys/wait.h>
 
+#include <csignal>
 #include <cstdlib>
 #include <fstream>
 #include <iterator>
@@ -87,6 +88,14 @@ bool Eventually(const std::function<bool()>& condition) {
   }
   return false;
 }
+
+Frozen::Frozen(const ServerProcess& server) : server_(server) {
+  server_.Signal(SIGSTOP);
+  siginfo_t stopped = {};  // Its threads run on for a moment after the signal.
+  EXPECT_EQ(waitid(P_PID, server_.pid(), &stopped, WSTOPPED), 0);
+}
+
+Frozen::~Frozen() { server_.Signal(SIGCONT); }
 
 Scratch::Scratch()
     : path_(std::filesystem::temp_directory_path() /

@@ -44,6 +44,7 @@ class WithServer : public testing::TestWithParam<std::string> {
   INSTANTIATE_TEST_SUITE_P(Backends, suite, testing::Values("cpu", "cuda"), \
                            [](const auto& test) { return test.param; })
 
+inline Matrix One(float value) { return Matrix::Own<float>(1, 1, {value}); }
 // F32 integers from -4 to 4.
 Matrix SmallIntegers(int64_t rows, int64_t cols, int seed = 0);
 // The elements of a host matrix of F32, in row-major order.
@@ -55,6 +56,16 @@ std::vector<float> Product(const Matrix& a, const Matrix& b);
 Error ErrorOf(const std::function<void()>& call);
 // Waits for up to 20 seconds.
 bool Eventually(const std::function<bool()>& condition);
+
+// Stops a server's process for as long as it lives.
+class Frozen {
+ public:
+  explicit Frozen(const ServerProcess& server);
+  ~Frozen();
+
+ private:
+  const ServerProcess& server_;
+};
 
 struct Finished {
   int status = 0;

@@ -35,8 +35,6 @@ using testing::HasSubstr;
 // Matrices over 16 KiB are then large.
 constexpr const char* kSmallMessages = "--max_message_bytes=65536";
 
-Matrix One(float value) { return Matrix::Own<float>(1, 1, {value}); }
-
 double Served(const ServerProcess& server, const std::string& rpc) {
   return server.Metric("gemmd_requests_total", {"rpc=\"" + rpc + "\"", "code=\"OK\""}).value();
 }

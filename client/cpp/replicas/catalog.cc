@@ -16,11 +16,11 @@ struct Copy {
 };
 
 // What has the name on each replica. Nothing is looked up if there is one replica.
-std::vector<Copy> CopiesOf(Fleet& fleet, const std::string& name) {
+std::vector<Copy> CopiesOf(Fleet& fleet, const std::string& name, Deadline deadline) {
   std::vector<Copy> copies;
   if (!fleet.several()) return copies;
-  for (const ReplicaPtr& replica : fleet.Replicas()) {
-    if (const auto found = Router::LookUp(*replica, name))
+  for (const ReplicaPtr& replica : fleet.Replicas(deadline)) {
+    if (const auto found = Router::LookUp(*replica, name, deadline))
       copies.push_back({replica, found->ref.id});
   }
   return copies;
@@ -53,7 +53,7 @@ std::vector<Buffer> Publish(Router& router, const std::vector<Publication>& buff
     v1::Publication& field = *request.add_buffers();
     field.set_id(publication.buffer.id);
     field.set_name(publication.name);
-    for (Copy& copy : CopiesOf(fleet, publication.name)) {
+    for (Copy& copy : CopiesOf(fleet, publication.name, deadline)) {
       if (InstanceOf(copy.id) != InstanceOf(field.id())) replaced.push_back(std::move(copy));
     }
   }
@@ -73,7 +73,7 @@ std::vector<Buffer> Publish(Router& router, const std::vector<Publication>& buff
   std::vector<Buffer> published;
   for (const v1::Buffer& one : response.buffers()) {
     published.push_back(Decode(one, nullptr));
-    if (fleet.several()) router.Remember(one.name(), fleet.Holder(one.id()));
+    if (fleet.several()) router.Remember(one.name(), fleet.Holder(one.id(), deadline));
   }
   for (const Copy& copy : replaced) {
     try {
@@ -88,8 +88,9 @@ std::vector<Buffer> Publish(Router& router, const std::vector<Publication>& buff
 void DeleteBuffer(Router& router, const BufferRef& buffer, Deadline deadline) {
   if (buffer.hold && buffer.hold->shared()) buffer.hold->Retire();
   std::vector<Copy> copies;
-  if (buffer.id.empty()) copies = CopiesOf(router.fleet(), buffer.name);
-  if (copies.empty()) copies.push_back({router.Choose({.buffer_id = buffer.id}), buffer.id});
+  if (buffer.id.empty()) copies = CopiesOf(router.fleet(), buffer.name, deadline);
+  if (copies.empty())
+    copies.push_back({router.Choose({.buffer_id = buffer.id}, deadline), buffer.id});
   for (const Copy& copy : copies) Delete(*copy.replica, buffer, deadline);
   ForgetLease(router.fleet(), buffer.id);
 }
@@ -97,7 +98,7 @@ void DeleteBuffer(Router& router, const BufferRef& buffer, Deadline deadline) {
 std::vector<Buffer> ListBuffers(Router& router, const std::string& name_prefix, Deadline deadline) {
   std::vector<Buffer> buffers;
   std::set<std::string> preloaded;
-  for (const ReplicaPtr& replica : router.fleet().Replicas()) {
+  for (const ReplicaPtr& replica : router.fleet().Replicas(deadline)) {
     v1::ListBuffersRequest request;
     request.set_name_prefix(name_prefix);
     do {
@@ -118,7 +119,7 @@ std::vector<Buffer> ListBuffers(Router& router, const std::string& name_prefix, 
 Tenants ListTenants(Router& router, Deadline deadline) {
   Tenants total;
   std::map<std::string, TenantUsage> by_name;
-  for (const ReplicaPtr& replica : router.fleet().Replicas()) {
+  for (const ReplicaPtr& replica : router.fleet().Replicas(deadline)) {
     const auto response = replica->instance.control().Call<v1::ListTenantsResponse>(
         v1::ListTenantsRequest(), deadline);
     total.preloaded_buffers += response.preloaded_buffers();

@@ -57,28 +57,28 @@ ReplicaPtr Fleet::Pick() {
   return choices_[turn_++ % choices_.size()];
 }
 
-ReplicaPtr Fleet::Holder(std::string_view buffer_id) {
+ReplicaPtr Fleet::Holder(std::string_view buffer_id, Deadline deadline) {
   if (!several_) return Pick();
   const std::string_view instance_id = buffer_id.substr(0, buffer_id.find('-'));
-  if (ReplicaPtr way = WayTo(instance_id)) return way;
-  Survey(kProbeTimeout);
-  const ReplicaPtr way = WayTo(instance_id);
+  if (ReplicaPtr way = WayTo(instance_id, deadline)) return way;
+  Await(deadline, [this] { Survey(kProbeTimeout); });
+  const ReplicaPtr way = WayTo(instance_id, deadline);
   return way ? way : Pick();
 }
 
-ReplicaPtr Fleet::Steady(const ReplicaPtr& replica) {
-  ReplicaPtr way = WayTo(InstanceAt(*replica));
+ReplicaPtr Fleet::Steady(const ReplicaPtr& replica, Deadline deadline) {
+  ReplicaPtr way = WayTo(InstanceAt(*replica), deadline);
   if (way && !way->up) {
-    Probe({TargetOf(*replica)}, kProbeTimeout);
-    way = WayTo(InstanceAt(*replica));
+    Await(deadline, [this, target = TargetOf(*replica)] { Probe({target}, kProbeTimeout); });
+    way = WayTo(InstanceAt(*replica), deadline);
   }
   return way && way->up ? way : replica;
 }
 
-std::vector<ReplicaPtr> Fleet::Replicas() {
+std::vector<ReplicaPtr> Fleet::Replicas(Deadline deadline) {
   if (!several_) return {Pick()};
   for (const ReplicaPtr& replica : All()) {
-    if (replica->up) Steady(replica);
+    if (replica->up) Steady(replica, deadline);
   }
   std::vector<ReplicaPtr> ways;
   std::unique_lock lock(mutex_);
@@ -106,8 +106,9 @@ void Fleet::ReportLost(Replica& replica) {
   wake_.notify_one();
 }
 
-bool Fleet::AskAgain(Replica& replica) {
-  Probe({TargetOf(replica)}, options_.connect_timeout);
+bool Fleet::AskAgain(Replica& replica, Deadline deadline) {
+  Await(deadline,
+        [this, target = TargetOf(replica)] { Probe({target}, options_.connect_timeout); });
   return replica.up;
 }
 
@@ -205,30 +206,47 @@ std::vector<Failure> Fleet::Probe(const std::vector<Target>& targets, Clock::dur
   return failures;
 }
 
-ReplicaPtr Fleet::WayTo(std::string_view instance_id) {
+void Fleet::Await(Deadline deadline, std::function<void()> ask) {
+  if (!deadline) return ask();
+  const auto done = std::make_shared<std::promise<void>>();
+  const std::future<void> answer = done->get_future();
+  askers_.Post([done, deadline, ask = std::move(ask)] {
+    if (Clock::now() < *deadline) ask();
+    done->set_value();
+  });
+  answer.wait_until(*deadline);
+  if (Clock::now() >= *deadline) throw TimedOut();
+}
+
+ReplicaPtr Fleet::WayTo(std::string_view instance_id, Deadline deadline) {
   std::unique_lock lock(mutex_);
   auto known = by_instance_.find(instance_id);
-  if (known == by_instance_.end()) return nullptr;
-  if (known->second.untried_address.empty()) return known->second.way;
+  if (known != by_instance_.end() && !known->second.untried_address.empty()) {
+    lock.unlock();
+    Await(deadline, [this, id = std::string(instance_id)] { TryDirectAddress(id); });
+    lock.lock();
+    known = by_instance_.find(instance_id);
+  }
+  return known != by_instance_.end() ? known->second.way : nullptr;
+}
+
+void Fleet::TryDirectAddress(const std::string& instance_id) {
+  const std::lock_guard probing(probing_);
+  std::unique_lock lock(mutex_);
+  auto known = by_instance_.find(instance_id);
+  if (known == by_instance_.end() || known->second.untried_address.empty()) return;
   const Target& door = TargetOf(*known->second.way);
   const Target direct = {known->second.untried_address,
                          door.authority.empty() ? door.address : door.authority};
   lock.unlock();
-
-  const std::lock_guard probing(probing_);
+  Probe({direct}, kProbeTimeout);
   lock.lock();
   known = by_instance_.find(instance_id);
-  const bool untried = known != by_instance_.end() && !known->second.untried_address.empty();
-  lock.unlock();
-  if (untried) Probe({direct}, kProbeTimeout);
-  lock.lock();
-  known = by_instance_.find(instance_id);
-  if (known == by_instance_.end()) return nullptr;
+  if (known == by_instance_.end()) return;
   const auto reached = by_address_.find(std::exchange(known->second.untried_address, {}));
   if (reached != by_address_.end() && reached->second->instance_id == instance_id) {
     known->second.way = reached->second;
   }
-  return known->second.way;
 }
 
 std::string Fleet::InstanceAt(const Replica& replica) {

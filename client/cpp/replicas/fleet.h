@@ -17,6 +17,7 @@
 #include "client/cpp/replicas/pipeline.h"
 #include "client/cpp/transport/addresses.h"
 #include "client/cpp/transport/credentials.h"
+#include "client/cpp/transport/thread_pool.h"
 
 namespace gemmd::client {
 
@@ -40,7 +41,8 @@ struct Replica {
 
 using ReplicaPtr = std::shared_ptr<Replica>;
 
-// Keeps track of the replicas on a thread of its own. Thread-safe.
+// Keeps track of the replicas on a thread of its own. Thread-safe. Calls that take a deadline may
+// have to ask the replicas, and throw Error if it passes meanwhile.
 class Fleet {
  public:
   // Waits for the first answer. Throws Error.
@@ -54,18 +56,18 @@ class Fleet {
   // Each replica that answers in turn, or each of the others if none does.
   ReplicaPtr Pick();
   // The replica that made a buffer. If that is unknown, another, which will say so.
-  ReplicaPtr Holder(std::string_view buffer_id);
+  ReplicaPtr Holder(std::string_view buffer_id, Deadline deadline);
   // A way to the instance behind `replica` that no balancer will lead elsewhere.
-  ReplicaPtr Steady(const ReplicaPtr& replica);
+  ReplicaPtr Steady(const ReplicaPtr& replica, Deadline deadline);
   // One for each instance that answers, or else any one.
-  std::vector<ReplicaPtr> Replicas();
+  std::vector<ReplicaPtr> Replicas(Deadline deadline);
   // Every one, answering or not.
   std::vector<ReplicaPtr> All();
 
   // Passes a replica over until it answers again.
   void ReportLost(Replica& replica);
   // Whether a replica that is taken for lost answers after all, given time.
-  bool AskAgain(Replica& replica);
+  bool AskAgain(Replica& replica, Deadline deadline);
 
   // Cancels the asynchronous calls, and waits for their callbacks.
   void Close();
@@ -81,8 +83,11 @@ class Fleet {
   // These two return why each address did not answer.
   std::vector<Failure> Survey(Clock::duration timeout);
   std::vector<Failure> Probe(const std::vector<Target>& targets, Clock::duration timeout);
+  // Runs `ask`, which is left to finish by itself if the deadline comes first.
+  void Await(Deadline deadline, std::function<void()> ask);
   // At its direct address, if it has one that can be reached from here. Null if it is unknown.
-  ReplicaPtr WayTo(std::string_view instance_id);
+  ReplicaPtr WayTo(std::string_view instance_id, Deadline deadline);
+  void TryDirectAddress(const std::string& instance_id);
   std::string InstanceAt(const Replica& replica);
 
   // These need `mutex_`.
@@ -111,6 +116,7 @@ class Fleet {
   bool news_ = false;
   std::condition_variable wake_;
   std::thread watcher_;
+  ThreadPool askers_{1};  // For Await.
 };
 
 }  // namespace gemmd::client

@@ -48,8 +48,28 @@ class Pipeline::Call final : public Submission, public std::enable_shared_from_t
 
   const Request& request() const { return request_; }
 
-  // Makes the message ready to send, or sets `failure`. From here on the caller's operands are no
-  // longer read, so the deadline can end the call at any time.
+  // From here on the deadline ends the call at any time, unless the call is claimed.
+  void SetAlarm() {
+    if (!context_.deadline) return;
+    alarm_.emplace().Set(OnWallClock(*context_.deadline), [weak = weak_from_this()](bool due) {
+      if (const auto call = due ? weak.lock() : nullptr) {
+        call->expired_ = true;
+        call->Finish(TimedOut());
+      }
+    });
+  }
+
+  // Prepare, for a call whose alarm is set.
+  void Upload() {
+    if (!Claim()) {
+      failure.emplace(TimedOut());
+      return;
+    }
+    Prepare();
+    Unclaim();
+  }
+
+  // Makes the message ready to send, or sets `failure`.
   void Prepare() {
     Instance& instance = pipeline_->instance_;
     try {
@@ -64,17 +84,15 @@ class Pipeline::Call final : public Submission, public std::enable_shared_from_t
                             "the program takes " + std::to_string(bytes) +
                                 " bytes, over the server's max_message_bytes",
                             ErrorReason::kLimitExceeded));
-    } else if (context_.deadline) {
-      alarm_.emplace().Set(OnWallClock(*context_.deadline), [weak = weak_from_this()](bool due) {
-        if (const auto call = due ? weak.lock() : nullptr) {
-          call->Finish({ErrorCode::kDeadlineExceeded, "the call's timeout has passed"});
-        }
-      });
     }
   }
 
   // Queues the message on `stream`, or sets `failure`.
   void Send() { failure = stream->Enqueue(shared_from_this()); }
+
+  void Finish(const Error& error) {
+    if (Claim()) done_(Outcome<ProgramResult>(Needs::Of(request_).Explain(error)));
+  }
 
   // Ends the call, unless it can be tried on another replica.
   void Fail(const Failure& why) {
@@ -138,8 +156,9 @@ class Pipeline::Call final : public Submission, public std::enable_shared_from_t
   // Whether the callback, and the caller's result memory, are this thread's to use.
   bool Claim() { return !claimed_.exchange(true); }
 
-  void Finish(const Error& error) {
-    if (Claim()) done_(Outcome<ProgramResult>(error));
+  void Unclaim() {
+    claimed_ = false;
+    if (expired_) Finish(TimedOut());
   }
 
   // The same call anew. It takes over the callback, which this one must have claimed.
@@ -150,8 +169,12 @@ class Pipeline::Call final : public Submission, public std::enable_shared_from_t
   }
 
   void MoveOn(const Failure& why) {
-    const ReplicaPtr replica =
-        router_.AfterFailure(Needs::Of(request_), pipeline_->replica_, why, retries_);
+    ReplicaPtr replica;
+    try {
+      replica = router_.AfterFailure(Needs::Of(request_), pipeline_->replica_, why, retries_);
+    } catch (const Error& error) {
+      return Finish(error);
+    }
     if (!replica) return Finish(why);
     retries_.Wait();
     if (Claim()) replica->pipeline.Start(Successor());
@@ -167,12 +190,14 @@ class Pipeline::Call final : public Submission, public std::enable_shared_from_t
       return done_(Outcome<ProgramResult>(error));
     }
     if (fetches.downloads.empty()) return done_(Outcome(std::move(result)));
+    Unclaim();  // It may have to wait for a thread.
     pipeline_->threads_.Post([self = shared_from_this(), fetches = std::move(fetches),
                               result = std::move(result)]() mutable {
+      if (!self->Claim()) return;
       try {
         self->pipeline_->instance_.transfers().Read(fetches.downloads, self->context_);
       } catch (const Error& error) {
-        self->claimed_ = false;
+        self->Unclaim();
         return self->Fail(Failure::Of(error));
       }
       self->done_(Outcome(std::move(result)));
@@ -190,6 +215,7 @@ class Pipeline::Call final : public Submission, public std::enable_shared_from_t
   std::vector<std::shared_ptr<Hold>> temporaries_;
   std::optional<grpc::Alarm> alarm_;
   std::atomic<bool> claimed_ = false;
+  std::atomic<bool> expired_ = false;
   bool repeated_ = false;
 };
 
@@ -210,7 +236,11 @@ void Pipeline::Submit(Router& router, Program program, Callback<ProgramResult> d
                       const CallContext& context) {
   ReplicaPtr replica;  // It outlives `call`, which its destructor would wait for.
   const auto call = std::make_shared<Call>(router, std::move(program), std::move(done), context);
-  replica = router.Choose(Needs::Of(call->request()));
+  try {
+    replica = router.Choose(Needs::Of(call->request()), context.deadline);
+  } catch (const Error& error) {
+    return call->Finish(error);
+  }
   replica->pipeline.Start(call);
 }
 
@@ -220,6 +250,7 @@ void Pipeline::Start(const std::shared_ptr<Call>& call) {
     call->Prepare();
     call->ready = true;
   }
+  call->SetAlarm();
   std::unique_lock lock(mutex_);
   Admit(call, lock);
 }
@@ -231,6 +262,7 @@ bool Pipeline::Resubmit(const std::shared_ptr<Call>& call) {
   if (!request.writes.empty() || (!request.reads.empty() && writers_ != call->writers_before)) {
     return false;
   }
+  call->SetAlarm();
   Admit(call, lock);
   return true;
 }
@@ -254,7 +286,7 @@ void Pipeline::Admit(const std::shared_ptr<Call>& call, std::unique_lock<std::mu
     waiting_footprint_.Add(request);
     if (call->ready) return;
     threads_.Post([this, call] {
-      call->Prepare();
+      call->Upload();
       Release(*call);
     });
     return;

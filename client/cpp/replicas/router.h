@@ -19,13 +19,18 @@ struct Needs {
   // For a transfer to or from `buffer`.
   static Needs Of(const BufferRef& buffer);
 
+  // Adds what to do about it to an error that comes of one of `versions`.
+  Error Explain(const Error& error) const;
+
   std::string_view buffer_id{};  // One of the caller's buffers that it uses.
   BufferRefs named{};            // The buffers that it has by name.
+  BufferRefs versions{};         // Those that it has by id, but that were found by name.
   bool keeps = false;            // Whether it makes buffers for the caller.
   double bulk_bytes = 0;         // The more of what it sends and receives.
 };
 
-// Thread-safe. Its calls may block while they ask the replicas.
+// Thread-safe. Its calls may block while they ask the replicas, and throw Error if the deadline
+// passes meanwhile.
 class Router {
  public:
   explicit Router(const ClientOptions& options) : fleet_(options) {}
@@ -34,7 +39,7 @@ class Router {
 
   Fleet& fleet() { return fleet_; }
 
-  ReplicaPtr Choose(const Needs& needs);
+  ReplicaPtr Choose(const Needs& needs, Deadline deadline);
   // Where to try again after `retries.Wait()`, or null if the call has failed for good.
   ReplicaPtr AfterFailure(const Needs& needs, Replica& failed, const Failure& failure,
                           Retries& retries);
@@ -42,13 +47,13 @@ class Router {
   // Calls `attempt` with a replica's Instance until it returns or fails for good.
   template <typename Attempt>
   auto Run(const Needs& needs, Deadline deadline, const Attempt& attempt) {
-    ReplicaPtr replica = Choose(needs);
+    ReplicaPtr replica = Choose(needs, deadline);
     for (Retries retries(deadline);; retries.Wait()) {
       try {
         return attempt(replica->instance);
       } catch (const Error& error) {
         replica = AfterFailure(needs, *replica, Failure::Of(error), retries);
-        if (!replica) throw;
+        if (!replica) throw needs.Explain(error);
       }
     }
   }
@@ -62,16 +67,16 @@ class Router {
   }
 
   // What has the name on that replica, if anything does and the replica answers.
-  static std::optional<Buffer> LookUp(Replica& replica, const std::string& name);
+  static std::optional<Buffer> LookUp(Replica& replica, const std::string& name, Deadline deadline);
   // A null `holder` stands for all.
   void Remember(const std::string& name, ReplicaPtr holder);
 
  private:
   // Null if the name is preloaded, or nowhere.
-  ReplicaPtr HolderOf(const std::string& name);
+  ReplicaPtr HolderOf(const std::string& name, Deadline deadline);
   // Asks the replicas, and returns whether one has it.
-  bool Locate(const std::string& name);
-  ReplicaPtr Home();
+  bool Locate(const std::string& name, Deadline deadline);
+  ReplicaPtr Home(Deadline deadline);
 
   Fleet fleet_;
   std::mutex home_mutex_;

@@ -5,25 +5,71 @@
 
 #include <algorithm>
 #include <memory>
+#include <optional>
 #include <set>
+#include <span>
 #include <string_view>
 
 #include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
+#include <absl/strings/numbers.h>
 #include <absl/strings/str_split.h>
+#include <absl/strings/strip.h>
 
 #include "gemmd/error.h"
 
 namespace gemmd::client {
 namespace {
 
-bool IsDnsName(const std::string& host) {
-  in_addr literal = {};
-  return !host.empty() && host != "unix" && host.find_first_of(":/[]") == std::string::npos &&
-         inet_pton(AF_INET, host.c_str(), &literal) != 1;
+// gRPC's own forms of address.
+constexpr std::string_view kSocketSchemes[] = {"unix:", "unix-abstract:", "vsock:"};
+constexpr std::string_view kNetworkSchemes[] = {"dns:", "xds:", "ipv4:", "ipv6:"};
+
+bool HasScheme(std::string_view address, std::span<const std::string_view> schemes) {
+  return std::ranges::any_of(schemes, [&](auto scheme) { return address.starts_with(scheme); });
 }
 
-bool IsPort(const std::string& port) {
-  return !port.empty() && port.size() <= 5 && std::ranges::all_of(port, absl::ascii_isdigit);
+struct HostAndPort {
+  std::string_view host;  // Without brackets.
+  std::optional<std::string_view> port;
+};
+
+HostAndPort Split(std::string_view address) {
+  HostAndPort parts = {address};
+  const size_t colon = address.rfind(':');
+  if (colon != std::string_view::npos && !address.ends_with(']')) {
+    parts = {address.substr(0, colon), address.substr(colon + 1)};
+  }
+  if (absl::ConsumePrefix(&parts.host, "[")) absl::ConsumeSuffix(&parts.host, "]");
+  return parts;
+}
+
+bool IsDnsName(const std::string& host) {
+  in_addr literal = {};
+  return !absl::StrContains(host, ':') && inet_pton(AF_INET, host.c_str(), &literal) != 1;
+}
+
+bool IsPort(std::string_view text) {
+  int port = 0;
+  return std::ranges::all_of(text, absl::ascii_isdigit) && absl::SimpleAtoi(text, &port) &&
+         port >= 1 && port <= 65535;
+}
+
+[[noreturn]] void Refuse(const std::string& message) {
+  throw Error(ErrorCode::kInvalidArgument, message, ErrorReason::kInvalidField);
+}
+
+// gRPC would look a malformed address up as a name, and report only that this failed.
+void CheckForm(const std::string& address) {
+  const auto [host, port] = Split(address);
+  const char* forbidden = address.starts_with('[') ? "/@[] \t" : "/@[] \t:";
+  if (!host.empty() && host.find_first_of(forbidden) == std::string_view::npos &&
+      (!port || IsPort(*port))) {
+    return;
+  }
+  Refuse("the address '" + address +
+         "' must be HOST:PORT, such as localhost:50051 or [::1]:50051, or unix:PATH" +
+         (absl::StrContains(address, "://") ? "; it takes no scheme, and TLS is an option" : ""));
 }
 
 // As they are written before a port.
@@ -45,21 +91,26 @@ std::set<std::string> AddressesOf(const std::string& host) {
 
 }  // namespace
 
+std::string HostOf(std::string_view address) {
+  if (HasScheme(address, kSocketSchemes)) return {};
+  if (HasScheme(address, kNetworkSchemes)) {
+    address.remove_prefix(address.find(':') + 1);
+    address.remove_prefix(address.rfind('/') + 1);
+  }
+  return std::string(Split(address).host);
+}
+
 Addresses::Addresses(const std::string& list) {
   for (const std::string_view part : absl::StrSplit(list, ',')) {
     const std::string address(absl::StripAsciiWhitespace(part));
-    if (address.empty()) {
-      throw Error(ErrorCode::kInvalidArgument,
-                  "the list of addresses '" + list + "' has an empty entry",
-                  ErrorReason::kInvalidField);
-    }
-    Entry entry = {{{address}}};
-    if (const size_t colon = address.rfind(':'); colon != std::string::npos) {
-      const std::string host = address.substr(0, colon);
-      entry.port = address.substr(colon + 1);
-      if (IsDnsName(host) && IsPort(entry.port)) entry.host = host;
-    }
-    entries_.push_back(std::move(entry));
+    if (address.empty()) Refuse("the list of addresses '" + list + "' has an empty entry");
+    Entry& entry = entries_.emplace_back(Entry{{{address}}});
+    if (HasScheme(address, kSocketSchemes) || HasScheme(address, kNetworkSchemes)) continue;
+    CheckForm(address);
+    const auto [host, port] = Split(address);
+    if (!port || !IsDnsName(std::string(host))) continue;
+    entry.host = host;
+    entry.port = *port;
   }
 }
 

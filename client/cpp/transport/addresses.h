@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace gemmd::client {
@@ -12,10 +13,13 @@ struct Target {
   std::string authority{};  // The "host:port" that the user gave, if `address` was derived from it.
 };
 
+// The name or IP address that `address` leads to; empty for a socket without a network.
+std::string HostOf(std::string_view address);
+
 // A list of addresses, of which a DNS name stands for all that it resolves to.
 class Addresses {
  public:
-  // Throws Error if an entry between the commas is empty.
+  // Throws Error if an entry between the commas is no address.
   explicit Addresses(const std::string& list);
 
   bool is_one_address() const { return entries_.size() == 1 && entries_.front().host.empty(); }

@@ -3,7 +3,10 @@
 #include <tuple>
 #include <utility>
 
+#include <absl/strings/match.h>
+
 #include "client/cpp/transport/channel.h"
+#include "client/cpp/transport/proxy.h"
 #include "common/wire/error_details.h"
 #include "gemmd/v1/service.grpc.pb.h"
 
@@ -21,14 +24,14 @@ constexpr std::tuple kMethods = {
     &Service::GetBuffer,     &Service::ListBuffers,    &Service::DeleteBuffer,
     &Service::GetServerInfo, &Service::ListTenants,    &Service::GetMxfp8ScalesSize};
 
-std::shared_ptr<grpc::Channel> DialTarget(const Target& target, const Credentials& credentials) {
+std::shared_ptr<grpc::Channel> DialTarget(const Target& target, const Credentials& credentials,
+                                          bool proxied) {
   grpc::ChannelArguments arguments;
   // This is also the name that the server's certificate must have.
   const std::string& authority =
       credentials.server_name().empty() ? target.authority : credentials.server_name();
   if (!authority.empty()) arguments.SetString(GRPC_ARG_DEFAULT_AUTHORITY, authority);
-  // `no_proxy` lists names, and would not match what they resolve to.
-  if (!target.authority.empty()) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, proxied ? 1 : 0);
   return Dial(target.address, credentials.channel(), arguments);
 }
 
@@ -38,16 +41,21 @@ bool WasNeverSent(const std::string& message) {
          message.starts_with("errors resolving") || message.starts_with("DNS resolution failed");
 }
 
+bool WasSilence(const std::string& message) {
+  return absl::StrContains(message, "ping timeout") || absl::StrContains(message, "keepalive");
+}
+
 }  // namespace
 
 struct Connection::Stub {
   Service service;
 };
 
-Connection::Connection(Target target, std::shared_ptr<const Credentials> credentials)
+Connection::Connection(Target target, std::shared_ptr<Credentials> credentials)
     : target_(std::move(target)),
       credentials_(std::move(credentials)),
-      channel_(DialTarget(target_, *credentials_)),
+      proxy_variable_(ProxyVariableFor(target_)),
+      channel_(DialTarget(target_, *credentials_, !proxy_variable_.empty())),
       stub_(new Stub{Service(channel_)}) {}
 
 Connection::~Connection() = default;
@@ -56,12 +64,15 @@ template <typename Response, typename Request>
 Response Connection::Attempt(const Request& request, Deadline deadline) {
   grpc::ClientContext context;
   if (deadline) context.set_deadline(OnWallClock(*deadline));
-  credentials_->Authorize(context);
+  const int token = credentials_->Authorize(context);
   Response response;
   const auto method = std::get<Method<Request, Response>>(kMethods);
   const grpc::Status status = (stub_->service.*method)(&context, request, &response);
-  if (!status.ok()) throw FailureOf(status);
-  return response;
+  if (status.ok()) return response;
+  if (status.error_code() == grpc::UNAUTHENTICATED && credentials_->HasTokenAfter(token)) {
+    return Attempt<Response>(request, deadline);
+  }
+  throw FailureOf(status);
 }
 
 Failure Connection::FailureOf(const grpc::Status& status) const {
@@ -75,10 +86,15 @@ Failure Connection::FailureOf(const grpc::Status& status) const {
   }
   Failure failure({code, message, reason, wire::RetryDelayOf(status)});
   failure.lost = IsLoss(code, reason) && !WasNeverSent(status.error_message());
+  failure.silent = failure.lost && WasSilence(status.error_message());
   return failure;
 }
 
 std::string Connection::name() const {
+  // The variable's value may hold a password.
+  if (!proxy_variable_.empty()) {
+    return target_.address + " (through the proxy in $" + proxy_variable_ + ")";
+  }
   if (target_.authority.empty()) return target_.address;
   return target_.authority + " (" + target_.address + ")";
 }

@@ -26,10 +26,11 @@ inline bool IsLoss(ErrorCode code, ErrorReason reason) {
 // Thread-safe. It opens on first use and reopens by itself.
 class Connection {
  public:
-  Connection(Target target, std::shared_ptr<const Credentials> credentials);
+  Connection(Target target, std::shared_ptr<Credentials> credentials);
   ~Connection();
 
-  // Makes the unary call that takes a `Request`, once. Throws Failure.
+  // Makes the unary call that takes a `Request`, once; again only if the server refuses a token
+  // that its file no longer holds. Throws Failure.
   template <typename Response, typename Request>
   Response Attempt(const Request& request, Deadline deadline);
 
@@ -49,14 +50,15 @@ class Connection {
 
   const Target& target() const { return target_; }
   std::string name() const;  // For messages.
-  const Credentials& credentials() const { return *credentials_; }
+  Credentials& credentials() const { return *credentials_; }
   const std::shared_ptr<grpc::Channel>& channel() const { return channel_; }
 
  private:
   struct Stub;
 
   const Target target_;
-  const std::shared_ptr<const Credentials> credentials_;
+  const std::shared_ptr<Credentials> credentials_;
+  const std::string proxy_variable_;  // Empty without a proxy.
   const std::shared_ptr<grpc::Channel> channel_;
   const std::unique_ptr<Stub> stub_;
 };

@@ -138,21 +138,27 @@ Credentials::Credentials(const ClientOptions& options) {
   if (tls) server_name_ = OrEnvironment(options.tls_server_name, "GEMMD_TLS_SERVER_NAME");
 }
 
-void Credentials::Authorize(grpc::ClientContext& context) const {
-  if (!has_token_) return;
+int Credentials::Authorize(grpc::ClientContext& context) const {
+  if (!has_token_) return 0;
   const std::lock_guard lock(mutex_);
   context.AddMetadata("authorization", bearer_);
+  return token_version_;
 }
 
 void Credentials::ReloadToken() {
   if (!has_token_file()) return;
   try {
-    std::string bearer = BearerInFile(token_file_);
+    const std::string bearer = BearerInFile(token_file_);
     const std::lock_guard lock(mutex_);
-    bearer_ = std::move(bearer);
+    if (std::exchange(bearer_, bearer) != bearer) ++token_version_;
   } catch (const Error&) {
     return;
   }
+}
+
+bool Credentials::HasTokenAfter(int refused_version) {
+  ReloadToken();
+  return token_version_ != refused_version;
 }
 
 }  // namespace gemmd::client

@@ -1,6 +1,7 @@
 // How a client proves who it is, and checks who the server is.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -25,10 +26,15 @@ class Credentials {
   const std::string& server_name() const { return server_name_; }
   bool has_token_file() const { return !token_file_.empty(); }
 
-  // Adds the token, if there is one.
-  void Authorize(grpc::ClientContext& context) const;
+  // How often the token has changed.
+  int token_version() const { return token_version_; }
+
+  // Adds the token, if there is one, and returns its version.
+  int Authorize(grpc::ClientContext& context) const;
   // Keeps the old token while the file holds none.
   void ReloadToken();
+  // Whether there is a newer token to try, now that a server has refused one.
+  bool HasTokenAfter(int refused_version);
 
  private:
   std::shared_ptr<grpc::ChannelCredentials> channel_;
@@ -37,6 +43,7 @@ class Credentials {
   bool has_token_ = false;
   mutable std::mutex mutex_;
   std::string bearer_;
+  std::atomic<int> token_version_ = 0;
 };
 
 }  // namespace gemmd::client

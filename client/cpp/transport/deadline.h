@@ -4,6 +4,8 @@
 #include <chrono>
 #include <optional>
 
+#include "gemmd/error.h"
+
 namespace gemmd::client {
 
 using Clock = std::chrono::steady_clock;
@@ -14,6 +16,8 @@ inline Deadline DeadlineAfter(std::optional<std::chrono::nanoseconds> timeout) {
   if (!timeout || *timeout > std::chrono::years(10)) return std::nullopt;
   return Clock::now() + *timeout;
 }
+
+inline Error TimedOut() { return {ErrorCode::kDeadlineExceeded, "the call's timeout has passed"}; }
 
 // gRPC takes deadlines on the wall clock.
 inline std::chrono::system_clock::time_point OnWallClock(Clock::time_point time) {

@@ -21,6 +21,7 @@ class Failure : public Error {
   bool is_transient() const;
 
   bool lost = false;     // The server may have been running the call when it went away.
+  bool silent = false;   // The server stopped answering pings.
   bool retried = false;  // It ended a series of attempts on one replica.
   Clock::time_point time = Clock::now();
 };
@@ -34,6 +35,7 @@ class Retries {
   // Counts a failure, and says whether to try again after Wait. A call `roams` if any server would
   // run it, and goes on `at_once` to a server that needs no time to recover.
   bool Allow(const Failure& failure, bool roams = false, bool at_once = false);
+  Deadline deadline() const { return deadline_; }
   // Sleeps until the next attempt is due.
   void Wait() const;
 
@@ -51,7 +53,8 @@ auto Retry(Deadline deadline, const Attempt& attempt) {
     try {
       return attempt();
     } catch (Failure& failure) {
-      if (!failure.is_transient()) throw;
+      // Connecting to a silent server anew would take as long again, and another may be ready.
+      if (!failure.is_transient() || failure.silent) throw;
       if (retries.Allow(failure)) continue;
       failure.lost = false;
       failure.retried = true;

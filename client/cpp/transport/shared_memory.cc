@@ -166,7 +166,12 @@ SharedBlock SharedMemoryPool::Allocate(int64_t bytes, Deadline deadline,
         {region->id(), {}, offset, std::make_shared<Range>(region, offset, rounded)}};
   };
 
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_, std::defer_lock);  // Its holder may be waiting for the server.
+  if (!deadline) {
+    lock.lock();
+  } else if (!lock.try_lock_until(OnWallClock(*deadline))) {
+    throw TimedOut();
+  }
   std::erase_if(regions_, [](const auto& region) { return region->spent(); });
   for (const std::shared_ptr<Region>& region : regions_) {
     if (const std::optional<int64_t> offset = region->Take(rounded)) return block(region, *offset);

@@ -33,7 +33,7 @@ class SharedMemoryPool {
 
  private:
   const int64_t region_bytes_;
-  std::mutex mutex_;
+  std::timed_mutex mutex_;
   std::vector<std::shared_ptr<Region>> regions_;
 };
 

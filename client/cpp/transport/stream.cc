@@ -91,9 +91,14 @@ class Reactor final
   // Starts a message if none is on its way and at least `least_bytes` are queued.
   void Write(int64_t least_bytes) {
     std::unique_lock lock(mutex_);
-    if (writing_ || reads_ended_ || write_failed_ || queue_.empty() || queued_bytes_ < least_bytes)
+    if (writing_ || reads_ended_ || writes_ended_ || queue_.empty() || queued_bytes_ < least_bytes)
       return;
     writing_ = true;
+    // A call keeps the token that it began with, so it ends once its programs are answered.
+    if (self_ && connection_.credentials().token_version() != token_version_) {
+      lock.unlock();
+      return StartWritesDone();
+    }
     for (int64_t packed = 0; packed < message_bytes_ && !queue_.empty(); queue_.pop_front()) {
       Submission& next = *queue_.front();
       if (packed > 0 && next.bytes > message_bytes_) break;
@@ -114,7 +119,7 @@ class Reactor final
     }
     lock.unlock();
     if (!starts_call) return StartWrite(&outgoing_);
-    connection_.credentials().Authorize(*context_);
+    token_version_ = connection_.credentials().Authorize(*context_);
     stub_.async()->ExecuteStream(context_.get(), this);
     // Writes start outside gRPC's callbacks. The hold goes when no more of them can.
     AddHold();
@@ -128,12 +133,14 @@ class Reactor final
     lent_.clear();
     std::unique_lock lock(mutex_);
     writing_ = false;
-    write_failed_ = !ok;
+    writes_ended_ = !ok;
     const bool last = reads_ended_;
     lock.unlock();
     if (last) return RemoveHold();
     Flush();
   }
+
+  void OnWritesDoneDone(bool /*ok*/) override { OnWriteDone(false); }
 
   void Read() {
     google::protobuf::ArenaOptions options;
@@ -177,11 +184,12 @@ class Reactor final
   }
 
   void OnDone(const grpc::Status& status) override {
+    const bool goes_on = GoesOnAfter(status);
     std::unique_lock lock(mutex_);
     const std::shared_ptr<Reactor> self = std::move(self_);
     Submissions orphans = TakeUnanswered();
-    if (!cancelled_ && IsExpiry(status)) {
-      reads_ended_ = write_failed_ = false;
+    if (!cancelled_ && goes_on) {
+      reads_ended_ = writes_ended_ = false;
       earlier_failures_ = failures_;
       must_have_seen_ = failures_to_last_write_;
       std::erase_if(orphans, [this](const auto& orphan) { return Queue(orphan); });
@@ -204,14 +212,19 @@ class Reactor final
     }
   }
 
-  static bool IsExpiry(const grpc::Status& status) {
+  // Whether the unanswered programs have not run, and a new call would take them.
+  bool GoesOnAfter(const grpc::Status& status) const {
+    if (status.ok() || status.error_code() == grpc::UNAUTHENTICATED) {
+      return connection_.credentials().HasTokenAfter(token_version_);
+    }
     return wire::ReasonOf(status) == v1::ERROR_REASON_STREAM_EXPIRED;
   }
 
   const Connection& connection_;
   v1::GemmService::Stub stub_;
   const int64_t message_bytes_;
-  // These two belong to whoever set `writing_`. The message borrows its programs.
+  // These three belong to whoever set `writing_`. The message borrows its programs.
+  int token_version_ = 0;
   v1::ExecuteStreamRequest outgoing_;
   Submissions lent_;
   std::unique_ptr<google::protobuf::Arena> incoming_arena_;
@@ -225,7 +238,7 @@ class Reactor final
   absl::flat_hash_map<uint64_t, std::shared_ptr<Submission>> unanswered_;
   uint64_t last_tag_ = 0;
   bool writing_ = false;
-  bool write_failed_ = false;
+  bool writes_ended_ = false;
   bool reads_ended_ = false;
   bool cancelled_ = false;
   std::atomic<bool> ended_ = false;

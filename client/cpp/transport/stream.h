@@ -39,8 +39,9 @@ class Submission {
   bool sent = false;           // The stream's.
 };
 
-// Thread-safe. It starts a call when there is something to send, and when the server ends that for
-// its age, the unanswered programs move to a new one. Any other end is the stream's.
+// Thread-safe. It starts a call when there is something to send, and when that ends for its age or
+// because the token has changed, the unanswered programs move to a new one. Any other end is the
+// stream's.
 class Stream {
  public:
   // A message is full once it has `message_bytes`. `connection` must outlive every submission.

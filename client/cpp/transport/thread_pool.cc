@@ -6,14 +6,36 @@
 
 namespace gemmd::client {
 
+// It may outlive its ForEach, but has no steps left by then.
 struct ThreadPool::Loop {
+  Loop(const std::function<void(int64_t)>& step, int64_t count) : step(step), count(count) {}
+
+  // Returns whether there was a step to take.
+  bool TakeStep() {
+    std::unique_lock lock(mutex);
+    if (next == count) return false;
+    const int64_t index = next++;
+    ++running;
+    lock.unlock();
+    try {
+      step(index);
+      lock.lock();
+    } catch (...) {
+      lock.lock();
+      if (!failure) failure = std::current_exception();
+      next = count;
+    }
+    if (--running == 0) idle.notify_one();
+    return true;
+  }
+
   const std::function<void(int64_t)>& step;
   const int64_t count;
-  int64_t chains;  // Tasks that each run a step and then post their successor.
   int64_t next = 0;
+  int running = 0;
   std::exception_ptr failure;
   std::mutex mutex;
-  std::condition_variable finished;
+  std::condition_variable idle;
 };
 
 ThreadPool::~ThreadPool() {
@@ -36,32 +58,18 @@ void ThreadPool::Post(std::function<void()> task) {
 
 void ThreadPool::ForEach(int64_t count, const std::function<void(int64_t)>& step) {
   if (count == 1) return step(0);
-  const int64_t chains = std::min<int64_t>(count, max_threads_);
-  Loop loop{step, count, chains};
-  for (int64_t i = 0; i < chains; ++i) Post([this, &loop] { Continue(loop); });
-  std::unique_lock lock(loop.mutex);
-  loop.finished.wait(lock, [&] { return loop.chains == 0; });
-  if (loop.failure) std::rethrow_exception(loop.failure);
+  const auto loop = std::make_shared<Loop>(step, count);
+  for (int64_t i = 1; i < std::min<int64_t>(count, max_threads_); ++i) Help(loop);
+  while (loop->TakeStep()) continue;
+  std::unique_lock lock(loop->mutex);
+  loop->idle.wait(lock, [&] { return loop->running == 0; });
+  if (loop->failure) std::rethrow_exception(std::exchange(loop->failure, nullptr));
 }
 
-void ThreadPool::Continue(Loop& loop) {
-  std::unique_lock lock(loop.mutex);
-  if (loop.next < loop.count && !loop.failure) {
-    const int64_t index = loop.next++;
-    lock.unlock();
-    try {
-      loop.step(index);
-      lock.lock();
-    } catch (...) {
-      lock.lock();
-      if (!loop.failure) loop.failure = std::current_exception();
-    }
-  }
-  if (loop.next < loop.count && !loop.failure) {
-    Post([this, &loop] { Continue(loop); });
-  } else if (--loop.chains == 0) {
-    loop.finished.notify_one();
-  }
+void ThreadPool::Help(const std::shared_ptr<Loop>& loop) {
+  Post([this, loop] {
+    if (loop->TakeStep()) Help(loop);
+  });
 }
 
 void ThreadPool::Work() {

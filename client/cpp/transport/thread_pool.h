@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
+#include <memory>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -22,13 +23,14 @@ class ThreadPool {
   void Post(std::function<void()> task);
 
   // Runs step(0) to step(count - 1) in parallel and waits for them. Concurrent loops take turns,
-  // step by step. If a step throws, no more are started and the exception is rethrown.
+  // step by step, and the caller takes steps too, so it never waits for another loop's. If a step
+  // throws, no more are started and the exception is rethrown.
   void ForEach(int64_t count, const std::function<void(int64_t)>& step);
 
  private:
   struct Loop;
 
-  void Continue(Loop& loop);
+  void Help(const std::shared_ptr<Loop>& loop);
   void Work();
 
   const int max_threads_;

@@ -238,10 +238,12 @@ ProgramResult Decode(const v1::ExecuteResponse& response, std::span<const Result
 }
 
 Buffer Decode(const v1::Buffer& buffer, const std::shared_ptr<Hold>& hold) {
-  return {.ref = {.id = buffer.id(), .hold = hold},
+  Matrix matrix = DecodeMatrix(buffer.matrix(), hold);
+  if (auto* place = std::get_if<BufferRef>(&matrix.source)) place->name = buffer.name();
+  return {.ref = {.id = buffer.id(), .name = buffer.name(), .hold = hold},
           .name = buffer.name(),
           .bytes = buffer.bytes(),
-          .matrix = DecodeMatrix(buffer.matrix(), hold),
+          .matrix = std::move(matrix),
           .lease = Decode(buffer.lease()),
           .shared_memory = buffer.shared_memory(),
           .preloaded = buffer.preloaded()};

@@ -59,7 +59,7 @@ enum class Order : uint8_t {
 enum class Orientation : uint8_t { kRowwise = 1, kColumnwise };
 enum class ScaleLayout : uint8_t { kCompact = 1, kSwizzled };
 
-// A position in a resident buffer, which has an `id` or else a `name`.
+// A position in a resident buffer, which is found by its `id` or, without one, by its `name`.
 struct BufferRef {
   std::string id{};
   std::string name{};
