@@ -25,6 +25,7 @@ from gemmd._errors import (
     UnauthenticatedError,
     UnavailableError,
 )
+from gemmd._futures import Futures
 from gemmd._graph.host import unpack_fp4
 from gemmd._graph.layouts import CuteLayout, Interleaved
 from gemmd._graph.operands import Operand
@@ -35,7 +36,7 @@ from gemmd._graph.value import Value
 from gemmd._ops.products import Activation
 from gemmd._ops.quantization import Quantization
 from gemmd._ops.swizzles import Group
-from gemmd._program import Futures, Program
+from gemmd._program import PreparedProgram, Program
 
 # The tests of release 0.1.0, which every later one must pass, shorten pauses through these names.
 from gemmd._transport import fleet as _fleet  # noqa: F401  # isort: skip
@@ -62,6 +63,7 @@ __all__ = [
     "Orientation",
     "OutOfRangeError",
     "PermissionDeniedError",
+    "PreparedProgram",
     "Program",
     "Quantization",
     "Quantized",

@@ -16,11 +16,16 @@ class Keeper(Protocol):
 
 
 class Buffer:
-    """With a `keeper` it is unnamed, and lives as long as this object."""
+    """With a `keeper` it is unnamed, and lives as long as this object.
+
+    Attributes:
+        written_by_futures: Whether any future has had it as its destination.
+    """
 
     def __init__(self, buffer_id: str, *, name: str = "", keeper: Keeper | None = None) -> None:
         self.id = buffer_id
         self.name = name
+        self.written_by_futures = False
         self._keeper = keeper
         if keeper:
             keeper.hold(buffer_id)

@@ -3,7 +3,7 @@
 import functools
 import operator
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import EllipsisType
 from typing import Any, Self
 
@@ -12,8 +12,10 @@ from numpy.typing import DTypeLike, NDArray
 
 from gemmd import _dtypes
 from gemmd._calls import resident
+from gemmd._calls.call import arranged
 from gemmd._calls.recording import Recording
 from gemmd._calls.run import Run
+from gemmd._futures import Futures
 from gemmd._graph.operands import Destination, Operand, as_tensor
 from gemmd._graph.quantized import Quantized
 from gemmd._graph.remote_array import RemoteArray
@@ -22,8 +24,8 @@ from gemmd._graph.view import Shape
 from gemmd._ops.operations import Operations
 from gemmd._ops.products import Precision
 from gemmd._ops.swizzles import Group, mxfp8_scales_size
-from gemmd._program import Futures, Program
-from gemmd._small_products import SmallProducts
+from gemmd._program import Program
+from gemmd._replay import Replays
 from gemmd._transport import catalog
 from gemmd._transport.addresses import Addresses
 from gemmd._transport.connection import Connection
@@ -94,7 +96,7 @@ def connect(
     )
     connection = functools.partial(Connection, lease=lease, progress=progress)
     fleet = Fleet(addresses, credentials, connect_timeout, connection)
-    return Client(Session(fleet, lease, timeout, reproducible))
+    return Client(Session(fleet, lease, timeout, reproducible), Replays())
 
 
 class Client(Operations[Any]):
@@ -104,9 +106,9 @@ class Client(Operations[Any]):
     `keep=True`, or its `out`.
     """
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, replays: Replays) -> None:
         self._session = session
-        self._small_products = SmallProducts()
+        self._replays = replays
 
     @property
     def address(self) -> str:
@@ -116,12 +118,15 @@ class Client(Operations[Any]):
 
     def replicas(self) -> list["Client"]:
         """A client for each replica that answers. They share this one's connections."""
-        return [Client(self._session.confined_to(one)) for one in self._session.router.replicas()]
+        return [
+            Client(self._session.confined_to(one), self._replays)
+            for one in self._session.router.replicas()
+        ]
 
     @property
     def futures(self) -> Futures:
         """The same operations without waiting, as in `gpu.futures.matmul(a, b).result()`."""
-        return Futures(self._session, self)
+        return Futures(self._session, self, self._replays)
 
     @property
     def last_stats(self) -> call_pb2.CallStats | None:
@@ -141,7 +146,8 @@ class Client(Operations[Any]):
             session.derive(
                 session.timeout if timeout is ... else timeout,
                 session.reproducible if reproducible is None else reproducible,
-            )
+            ),
+            self._replays,
         )
 
     def info(self) -> service_pb2.GetServerInfoResponse:
@@ -159,10 +165,6 @@ class Client(Operations[Any]):
         keep: bool = False,
         out: Destination | None = None,
     ) -> Any:
-        if precision == "full" and out_dtype is None and not keep and out is None:
-            product = self._small_products.matmul(self._session, self, a, b)
-            if product is not None:
-                return product
         left, right = as_tensor(a), as_tensor(b)
         if left.dtype not in _dtypes.WIDENED and right.dtype not in _dtypes.WIDENED:
             return super().matmul(
@@ -273,8 +275,8 @@ class Client(Operations[Any]):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, exception: object, traceback: object) -> None:
+        self._session.fleet.close(wait=not isinstance(exception, KeyboardInterrupt))
 
     def __repr__(self) -> str:
         return f"Client({self.address!r})"
@@ -287,6 +289,12 @@ class Client(Operations[Any]):
             return Run(self, recorder, values).wait()
         finally:
             recorder.release_operands()
+
+    def _replay(
+        self, operation: Callable[..., Any], arguments: tuple[Any, ...], settings: dict[str, Any]
+    ) -> Any:
+        call = self._replays.call(self._session, self, operation, arguments, settings, False)
+        return arranged(call.wait()) if call else operation(self, *arguments, **settings)
 
 
 def _as_shape(shape: int | Sequence[int]) -> Shape:

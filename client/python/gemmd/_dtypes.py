@@ -66,6 +66,13 @@ def is_integer(dtype: DType) -> bool:
     return dtype.kind in "biu"
 
 
+def holds_kind(dtype: DType, other: DType) -> bool:
+    """Whether numbers of the `other` type lose no fraction or imaginary part in `dtype`."""
+    if other.kind not in "biufc":
+        return False
+    return is_integer(other) or dtype.kind == "c" or (other.kind == "f" and not is_integer(dtype))
+
+
 @functools.cache
 def promote(a: DType, b: DType) -> DType:
     """NumPy's promotion, extended to the types of ml_dtypes. FP8 and FP4 are never the result."""

@@ -1,7 +1,11 @@
 """The exceptions that a failed call raises."""
 
 import contextlib
+import inspect
+import itertools
 import time
+import traceback
+import warnings
 from typing import TypeVar
 
 import grpc
@@ -124,6 +128,14 @@ def from_rpc_error(failure: grpc.RpcError, address: str) -> Error:
     if retry := _detail_of(failure, status_pb2.RetryInfo):
         error.retry_delay = retry.retry_delay.ToNanoseconds() / 1e9
     return error
+
+
+def warn(warning: Warning) -> None:
+    """Blames the line that called into this package."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
+    own_frames = itertools.takewhile(lambda name: name.startswith("gemmd."), modules)
+    warnings.warn(warning, stacklevel=len(list(own_frames)) + 1)
 
 
 def _detail_of(failure: grpc.RpcError, kind: type[_Detail]) -> _Detail | None:

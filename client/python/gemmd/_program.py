@@ -1,13 +1,21 @@
-"""The two ways to defer work: programs and futures."""
+"""Steps that are recorded first, and then run as one call."""
 
-import functools
+import operator
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
+from numpy.typing import DTypeLike
+
+from gemmd import _dtypes
+from gemmd._calls.call import Call, arranged
+from gemmd._calls.prepared import Prepared
 from gemmd._calls.recording import Recording
 from gemmd._calls.run import Run
+from gemmd._graph.operands import Operand
 from gemmd._graph.remote_array import Owner
 from gemmd._graph.value import Value
+from gemmd._graph.view import View
 from gemmd._ops.operations import Operations
 from gemmd._transport.session import Session
 
@@ -26,7 +34,7 @@ class Program(Operations[Value]):
 
     def __init__(self, session: Session, client: Owner) -> None:
         self._client = client
-        self._recorder = Recording(session, self, deferred=True)
+        self._recording = Recording(session, self, deferred=True)
 
     def run(self, *values: Value) -> Any:
         """Runs every step, and returns None, the one value asked for, or a tuple of them.
@@ -34,56 +42,83 @@ class Program(Operations[Value]):
         Each is what the client's own operation returns: a NumPy array, a `RemoteArray` if its step
         has `keep`, or its step's `out`.
         """
-        return _arranged(Run(self._client, self._recorder, values).wait())
+        return arranged(Run(self._client, self._recording, values).wait())
 
     def submit(self, *values: Value) -> Future[Any]:
         """Starts `run`, in order with the client's other futures."""
-        return Run(self._client, self._recorder, values).start(_arranged)
+        return Run(self._client, self._recording, values).start(arranged)
+
+    def input(self, shape: int | Sequence[int | None], dtype: DTypeLike) -> Value:
+        """A value that each call of the prepared program brings. See `prepare`.
+
+        Args:
+            shape: The number of rows, or the length of a vector, may be None. Each call then has
+                as many as it likes, and the values that depend on it have None in their shapes.
+            dtype: The type of the elements.
+        """
+        return self._recording.add_input(View.of_input(_dtypes.native(dtype), shape))
+
+    def prepare(self, *values: Value) -> "PreparedProgram":
+        """Has the server check and keep the steps so far, so that a call sends only its inputs.
+
+        The result takes an argument for each `input`, in order, and returns `values` as `run` does.
+        """
+        recording = self._recording
+        prepared = Prepared(recording, values)
+        prepared.check(recording.session)
+        return PreparedProgram(recording.session, self._client, prepared, list(recording.operands))
 
     def _begin(self) -> Recording:
-        return self._recorder
+        return self._recording
 
     def _end(self, recorder: Recording, values: list[Value]) -> list[Value]:
         return values
 
 
-class Futures(Operations[Future[Any]]):
-    """The client's operations, returning a `concurrent.futures.Future` for each result.
+class PreparedProgram:
+    """A program that is called like a function, made by `Program.prepare`. Thread-safe.
 
-    They share one stream to each replica. Those that touch the same bytes, one of them writing,
-    run in the order submitted; a blocking call is not ordered with them. One that uses no unnamed
-    array is sent again if its server goes away. They cannot be cancelled. Callbacks run on the
-    stream's thread, and must not wait for another future.
+    It keeps the arrays that its steps use alive. If a server has dropped the program or never had
+    it, the client prepares it again.
+
+    Example:
+        program = gpu.program()
+        queries = program.input((None, 768), np.float32)
+        search = program.prepare(*program.top_k(queries @ table.T, 5))
+        scores, indices = search(q)
     """
 
-    def __init__(self, session: Session, client: Owner) -> None:
+    def __init__(
+        self, session: Session, client: Owner, prepared: Prepared, operands: list[object]
+    ) -> None:
         self._session = session
         self._client = client
+        self._prepared = prepared
+        self._operands = operands
 
-    def _begin(self) -> Recording:
-        return Recording(self._session, self, deferred=True)
+    def __call__(self, *inputs: Operand, repeat: int = 1) -> Any:
+        """Runs the program, and returns None, its one value, or a tuple of them.
 
-    def _end(self, recorder: Recording, values: list[Value]) -> list[Future[Any]]:
-        run = Run(self._client, recorder, values)
-        if len(values) == 1:
-            return [run.start(_arranged)]
-        futures: list[Future[Any]] = [Future() for _ in values]
-        for future in futures:
-            future.set_running_or_notify_cancel()
-        run.start(list).add_done_callback(functools.partial(_share_out, futures))
-        return futures
+        Args:
+            inputs: An array or a `RemoteArray` for each input, of just its type and shape. Python's
+                lists and numbers are converted.
+            repeat: How many times the steps run in a row, within one call. Each round sees the
+                arrays on the server as the last one left them. The results are those of the last.
+        """
+        return arranged(self._call(inputs, repeat, deferred=False).wait())
 
+    def submit(self, *inputs: Operand, repeat: int = 1) -> Future[Any]:
+        """Starts a call, in order with the client's other futures."""
+        return self._call(inputs, repeat, deferred=True).start(arranged)
 
-def _arranged(results: list[Any]) -> Any:
-    if len(results) > 1:
-        return tuple(results)
-    return results[0] if results else None
-
-
-def _share_out(futures: list[Future[Any]], whole: Future[list[Any]]) -> None:
-    error = whole.exception()
-    for index, future in enumerate(futures):
-        if error:
-            future.set_exception(error)
-        else:
-            future.set_result(whole.result()[index])
+    def _call(self, inputs: Sequence[Operand], repeat: int, deferred: bool) -> Call:
+        if operator.index(repeat) < 1:
+            raise ValueError(f"repeat is {repeat}; it must be at least 1")
+        return self._prepared.call(
+            self._session,
+            self._client,
+            inputs,
+            repeat=repeat,
+            deferred=deferred,
+            keep_alive=self._operands,
+        )

@@ -15,6 +15,8 @@ from pathlib import Path
 
 import grpc
 
+from gemmd.v1 import program_pb2
+
 ROOT = Path(__file__).resolve().parents[3]
 BACKEND = os.environ.get("GEMMD_TEST_BACKEND", "cpu")
 
@@ -45,6 +47,16 @@ class Server(contextlib.AbstractContextManager):
 
     def served(self, rpc):
         return self.metric("gemmd_requests_total", rpc=rpc, code="OK")
+
+    @contextlib.contextmanager
+    def frozen(self):
+        """It answers nothing meanwhile, but its connections stay open."""
+        self._process.send_signal(signal.SIGSTOP)
+        os.waitpid(self._process.pid, os.WUNTRACED)
+        try:
+            yield
+        finally:
+            self._process.send_signal(signal.SIGCONT)
 
     def kill(self, how=signal.SIGKILL):
         self._process.send_signal(how)
@@ -114,18 +126,26 @@ class Forwarder(contextlib.AbstractContextManager):
 
 
 class Proxy(grpc.GenericRpcHandler, contextlib.AbstractContextManager):
-    """Forwards unary calls and counts them. It can lose replies, as a broken connection does.
+    """Forwards calls and counts them. It can lose replies, as a broken connection does.
 
     With several targets it is a load balancer, which gives each connection the next in turn.
+
+    Attributes:
+        before: By the name of an RPC, a function to call before forwarding it.
+        unimplemented: The RPCs that it pretends not to know.
+        stream_entries: The `TaggedProgram`s that have passed.
     """
 
     def __init__(self, *targets):
+        self.before = {}
+        self.unimplemented = set()
+        self.stream_entries = []
         self.calls = collections.Counter()
         self.replies_to_lose = collections.Counter()
         unlimited = [("grpc.max_receive_message_length", -1)]
         self._channels = [grpc.insecure_channel(target, unlimited) for target in targets]
         self._routes = collections.defaultdict(itertools.cycle(self._channels).__next__)
-        self._server = grpc.server(ThreadPoolExecutor(8), [self], options=unlimited)
+        self._server = grpc.server(ThreadPoolExecutor(16), [self], options=unlimited)
         self.address = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
         self._server.start()
 
@@ -134,6 +154,10 @@ class Proxy(grpc.GenericRpcHandler, contextlib.AbstractContextManager):
 
         def forward(request, context):
             self.calls[name] += 1
+            if name in self.unimplemented:
+                context.abort(grpc.StatusCode.UNIMPLEMENTED, "")
+            if name in self.before:
+                self.before[name]()
             try:
                 reply = self._routes[context.peer()].unary_unary(details.method)(request)
             except grpc.RpcError as error:
@@ -144,6 +168,16 @@ class Proxy(grpc.GenericRpcHandler, contextlib.AbstractContextManager):
                 context.abort(grpc.StatusCode.UNAVAILABLE, "the reply was lost")
             return reply
 
+        def noted(request):
+            self.stream_entries += program_pb2.ExecuteStreamRequest.FromString(request).programs
+            return request
+
+        def forward_stream(requests, context):
+            call = self._routes[context.peer()].stream_stream(details.method)
+            yield from call(map(noted, requests))
+
+        if name == "ExecuteStream":
+            return grpc.stream_stream_rpc_method_handler(forward_stream)
         return grpc.unary_unary_rpc_method_handler(forward)
 
     def __exit__(self, *exception):

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gemmd
-from servers import eventually
+from servers import Server, eventually
 
 
 def test_steps_run_as_one_call(proxy, ints):
@@ -55,6 +55,22 @@ def test_a_dropped_program_frees_its_operands_without_the_cycle_collector(gpu):
         eventually(lambda: buffer_id not in {buffer.id for buffer in gpu.buffers()})
     finally:
         gc.enable()
+
+
+def test_a_program_over_a_limit_says_so_while_it_is_recorded():
+    with (
+        Server("--max_ops=3", "--max_list_entries=4") as server,
+        gemmd.connect(server.address) as gpu,
+    ):
+        program, ones = gpu.program(), [np.ones((1, 1))] * 3
+        first = program.gemm_array(ones, ones)[0]
+        with pytest.raises(gemmd.ResourceExhaustedError, match=r"6 list entries.*allows 4"):
+            program.gemm_array(ones, ones)
+        last = first + 1 + 1
+        with pytest.raises(gemmd.ResourceExhaustedError, match="more than 3 ops") as caught:
+            last + 1
+        assert caught.value.reason == "LIMIT_EXCEEDED"
+        assert program.run(last) == 3
 
 
 def test_a_value_stays_in_its_program(gpu):

@@ -6,6 +6,7 @@ import numpy as np
 from google.protobuf.message import Message
 from numpy.typing import NDArray
 
+from gemmd import _dtypes
 from gemmd._graph import host
 from gemmd._graph.array import Operators
 from gemmd._graph.recorder import Recorder
@@ -16,13 +17,26 @@ from gemmd.v1 import matrix_pb2
 
 _Response = TypeVar("_Response", bound=Message)
 
+_SMALL_BYTES = 128 << 10
+# The types whose bytes in NumPy are their bytes on the wire.
+_VERBATIM = frozenset(_dtypes.TO_WIRE) - {_dtypes.E2M1}
+
+
+def is_small(session: Session, array: NDArray[Any]) -> bool:
+    """Whether the array may travel as `array.tobytes()`, and so cheaply that its order is moot."""
+    return (
+        array.nbytes <= _SMALL_BYTES
+        and array.dtype in _VERBATIM
+        and not session.shared_memory.holds(array)
+    )
+
 
 class InlineBudget:
     """Decides which matrices travel in one message, and which go through buffers in chunks."""
 
     def __init__(self, session: Session) -> None:
         self._largest = session.chunk_bytes
-        self._left = session.fleet.max_message_bytes // 2
+        self._left = session.fleet.limits.max_message_bytes // 2
 
     def take(self, size: int) -> bool:
         if size > self._largest or size > self._left:
@@ -39,28 +53,25 @@ class Recording(Recorder):
     """
 
     def __init__(self, session: Session, owner: Operators, deferred: bool = False) -> None:
-        super().__init__(owner)
+        super().__init__(owner, session.fleet.limits)
         self.session = session
         self.uploads: dict[str, Upload] = {}
         self._inline = InlineBudget(session)
-        self._deferred = deferred
-
-    def needs(self, keeps: bool = False, temporaries: bool = False) -> Needs:
-        buffer_id = next(iter(self.buffer_ids), "")
-        return Needs(buffer_id, tuple(self.names), keeps, temporaries or bool(self.uploads))
+        self.deferred = deferred
 
     def ask(self, request: Message, response_type: type[_Response]) -> _Response:
         return self.session.call(request, response_type)
 
     def release_operands(self) -> None:
         """Lets go of the uploads now, although an exception may keep the recording alive."""
-        self._operands.clear()
-        self.uploads.clear()
+        self.operands.clear()
+        for upload in self.uploads.values():
+            upload.release()
 
     def _place_array(self, array: NDArray[Any], matrix: matrix_pb2.Matrix) -> None:
         if self._refer_to_shared(array, matrix):
             host.describe(array, matrix)
-            self._operands.append(array)
+            self.operands.append(array)
             return
         data = host.encode(array, matrix)
         if self._inline.take(data.size):
@@ -70,10 +81,10 @@ class Recording(Recorder):
 
     def _place_upload(self, data: NDArray[np.uint8], reference: matrix_pb2.BufferRef) -> None:
         upload, session = Upload(data), self.session
-        if self._deferred and not session.router.has_choice:  # Sending it now saves a copy.
+        if self.deferred and not session.router.has_choice:  # Sending it now saves a copy.
             self._refer(session.run(Needs(), upload.on), reference)
             return
-        if self._deferred:
+        if self.deferred:
             upload.detach()
         reference.id = f"upload {len(self.uploads)}"
         self.uploads[reference.id] = upload
@@ -83,5 +94,5 @@ class Recording(Recorder):
     ) -> bool:
         shared = self.session.shared_memory.refer(array, message)
         if shared:
-            self.buffer_ids[message.buffer.id] = None
+            self.footprint.ids[message.buffer.id] = None
         return shared

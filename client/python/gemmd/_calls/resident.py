@@ -3,12 +3,15 @@
 import math
 from typing import Any
 
+import grpc
 import numpy as np
 from numpy.typing import NDArray
 
-from gemmd import _dtypes
+from gemmd import _dtypes, _reasons
 from gemmd._buffer import Buffer
-from gemmd._calls.run import read, seen_through
+from gemmd._calls.names import change_in
+from gemmd._calls.results import read, seen_through
+from gemmd._errors import NotFoundError, make_error
 from gemmd._graph import host
 from gemmd._graph.layouts import PACKED_ORDERS
 from gemmd._graph.operands import dtype_of
@@ -19,6 +22,8 @@ from gemmd._transport.connection import Connection
 from gemmd._transport.router import Needs
 from gemmd._transport.session import Session
 from gemmd.v1 import buffer_pb2, matrix_pb2
+
+_READS_OF_A_NAME = 100
 
 
 def zeros(session: Session, client: Owner, shape: Shape, dtype: _dtypes.DType) -> RemoteArray:
@@ -73,18 +78,25 @@ def fetch(session: Session, client: Owner, array: RemoteArray) -> NDArray[Any] |
     def read_in_place(
         connection: Connection, timeout: float | None
     ) -> NDArray[Any] | Quantized | None:
-        found = _look_up(connection, timeout, reference)
-        stored = View.described_by(found.matrix)
-        if _layout_of(stored) != _layout_of(view):
-            raise ValueError(
-                f"{array.name!r} is now {stored.dtype} of shape {stored.shape}; get it again"
-            )
-        if found.matrix.order in PACKED_ORDERS:
-            return None
-        for part in (found.matrix, found.matrix.scales.matrix, found.matrix.scales.multiplier):
-            if part.HasField("buffer"):
-                part.buffer.id = found.id  # All chunks come from one version of a name.
-        return read(connection, session.timeout, found.matrix, view)
+        """None if the server must first copy it, which it does from one version of a name."""
+        for _ in range(_READS_OF_A_NAME):
+            found = _look_up(connection, timeout, reference)
+            if change := change_in(found, view):
+                raise ValueError(change)
+            if found.matrix.order in PACKED_ORDERS:
+                return None
+            for part in (found.matrix, found.matrix.scales.matrix, found.matrix.scales.multiplier):
+                if part.HasField("buffer"):
+                    part.buffer.id = found.id  # All chunks come from one version of a name.
+            try:
+                return read(connection, session.timeout, found.matrix, view)
+            except NotFoundError as error:
+                if not array.name or error.reason == _reasons.WRONG_INSTANCE:
+                    raise
+            if view.is_matrix and not view.quantized:
+                return None
+        message = f"{array.name!r} was published again during each of {_READS_OF_A_NAME} reads"
+        raise make_error(grpc.StatusCode.ABORTED, message)
 
     needs = Needs(names=(array.name,), temporaries=True) if array.name else Needs(array.id)
     stored = session.run(needs, read_in_place)
@@ -92,10 +104,6 @@ def fetch(session: Session, client: Owner, array: RemoteArray) -> NDArray[Any] |
         raise ValueError("a quantized array in a packed layout cannot be fetched; dequantize it")
     result = client.convert(array) if stored is None else seen_through(stored, view)
     return result
-
-
-def _layout_of(view: View) -> tuple[object, ...]:
-    return view.dtype, math.prod(view.batch), view.stored, view.quantized
 
 
 def _create(

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Protocol, Self
 from numpy.typing import DTypeLike
 
 from gemmd._dtypes import DType
-from gemmd._graph.view import Index, Shape, View
+from gemmd._graph.view import OPEN, Index, Shape, View
 
 
 class Operators(Protocol):
@@ -51,7 +51,7 @@ class Array(abc.ABC):
     @property
     def size(self) -> int:
         """The number of elements."""
-        return math.prod(self._view.shape)
+        return math.prod(map(self._known, self.shape))
 
     @property
     def dtype(self) -> DType:
@@ -94,7 +94,7 @@ class Array(abc.ABC):
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("an array without axes has no length")
-        return self.shape[0]
+        return self._known(self.shape[0])
 
     def __iter__(self) -> Iterator[Self]:
         return (self[index] for index in range(len(self)))
@@ -134,6 +134,11 @@ class Array(abc.ABC):
 
     def __neg__(self) -> Self:
         return self * -1
+
+    def _known(self, length: int) -> int:
+        if length is OPEN:
+            raise TypeError(f"the size of a value of shape {self.shape} is not known until a call")
+        return length
 
     @abc.abstractmethod
     def _viewed(self, view: View) -> Self:

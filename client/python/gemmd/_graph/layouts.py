@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 from gemmd._graph.choices import choose
+from gemmd._graph.view import OPEN
 from gemmd.v1 import matrix_pb2
 
 Mode: TypeAlias = int | Sequence["Mode"]
@@ -85,6 +86,8 @@ def packed_shape(layout: MatrixLayout, shape: tuple[int, ...]) -> tuple[int, ...
     """The batch axes of `shape`, and one axis for each matrix."""
     if len(shape) < 2:
         raise ValueError(f"a layout is for matrices, not for an array of shape {shape}")
+    if OPEN in shape:
+        raise ValueError(f"a layout needs a known number of rows, but the shape is {shape}")
     return (*shape[:-2], layout.size(*shape[-2:]))
 
 

@@ -5,26 +5,37 @@ it has one.
 """
 
 import abc
-import math
+import dataclasses
 import weakref
 from typing import Any, TypeVar, cast
 
+import grpc
 import numpy as np
 from google.protobuf.message import Message
 from numpy.typing import NDArray
 
-from gemmd import _dtypes
+from gemmd import _dtypes, _reasons
 from gemmd._buffer import Buffer
+from gemmd._errors import make_error
 from gemmd._graph.array import Operators
 from gemmd._graph.operands import Destination, Tensor
 from gemmd._graph.quantized import Quantized, parts
 from gemmd._graph.remote_array import RemoteArray
 from gemmd._graph.value import OUTPUT, Slot, Value
 from gemmd._graph.view import View
-from gemmd.v1 import gemm_pb2, matrix_pb2, program_pb2
+from gemmd.v1 import gemm_pb2, matrix_pb2, prepared_pb2, program_pb2, service_pb2
 
 _Response = TypeVar("_Response", bound=Message)
 
+# By the type of an op: its field in `Op`, and its own fields that are lists of messages.
+_OP_FIELDS: dict[object, str] = {
+    field.message_type: field.name for field in program_pb2.Op.DESCRIPTOR.fields
+}
+_LISTS: dict[object, list[str]] = {
+    op: [field.name for field in op.fields if field.is_repeated and field.message_type]
+    for op in (field.message_type for field in program_pb2.Op.DESCRIPTOR.fields)
+    if op
+}
 _TRANSPOSES = {
     (False, False): gemm_pb2.TRANSPOSE_UNSPECIFIED,
     (True, False): gemm_pb2.TRANSPOSE_TRANSPOSE,
@@ -33,23 +44,46 @@ _TRANSPOSES = {
 }
 
 
+@dataclasses.dataclass(slots=True)
+class Footprint:
+    """The buffers that ops use.
+
+    Attributes:
+        ids: The unnamed ones, as an ordered set.
+        written: Those of them that are written.
+        names: The named ones, with a view of what each held when it was recorded.
+    """
+
+    ids: dict[str, None] = dataclasses.field(default_factory=dict)
+    written: set[str] = dataclasses.field(default_factory=set)
+    names: dict[str, View] = dataclasses.field(default_factory=dict)
+
+    def copy(self) -> "Footprint":
+        return Footprint(self.ids.copy(), self.written.copy(), self.names.copy())
+
+
 class Recorder(abc.ABC):
     """Collects ops. A subclass says how the arrays of this process reach the server.
 
     Attributes:
         steps: The ops, each a message that `Op` has a field for.
         slots: The results of them all.
-        buffer_ids: The unnamed buffers that they use, as an ordered set.
-        names: The named ones.
+        inputs: What each call brings, if they are to be prepared.
+        fewest_open_rows: What the ops need of the inputs whose rows are open.
+        footprint: The buffers that they use.
+        operands: Whatever keeps those alive.
     """
 
-    def __init__(self, owner: Operators) -> None:
+    def __init__(self, owner: Operators, limits: service_pb2.Limits) -> None:
         self.steps: list[Message] = []
         self.slots: list[Slot] = []
-        self.buffer_ids: dict[str, None] = {}
-        self.names: set[str] = set()
+        self.inputs: list[Slot] = []
+        self.fewest_open_rows = 1
+        self.footprint = Footprint()
+        self.operands: list[object] = []
         self._owner = weakref.ref(owner)  # A cycle would delay the release of the operands.
-        self._operands: list[object] = []  # Keeps their buffers alive.
+        self._limits = limits
+        self._list_entries = 0
 
     @abc.abstractmethod
     def ask(self, request: Message, response_type: type[_Response]) -> _Response:
@@ -61,10 +95,23 @@ class Recorder(abc.ABC):
             self._check_destination(slot)
             if slot.typed:
                 slot.output.type = _dtypes.wire_type(slot.view.dtype)
+        self._count(request)
         for slot in slots:
             slot.step = len(self.steps)
         self.steps.append(request)
         return [self._direct(slot) for slot in slots]
+
+    def add_input(self, view: View) -> Value:
+        _dtypes.wire_type(view.dtype)
+        slot = Slot(matrix_pb2.Output(name=f"input {len(self.inputs)}"), OUTPUT, view)
+        self.inputs.append(slot)
+        return Value(cast("Operators", self._owner()), slot, view, None)
+
+    def copy_ops_to(
+        self, program: program_pb2.ExecuteRequest | prepared_pb2.PrepareProgramRequest
+    ) -> None:
+        for step in self.steps:
+            getattr(program.ops.add(), _OP_FIELDS[step.DESCRIPTOR]).CopyFrom(step)
 
     def convert(
         self, source: Tensor, view: View, keep: bool = False, out: Destination | None = None
@@ -93,11 +140,9 @@ class Recorder(abc.ABC):
         else:
             view = tensor._view.as_matrix()
             if isinstance(tensor, RemoteArray):
-                self._refer(tensor._buffer, matrix.buffer)
+                self._refer_to_array(tensor, matrix.buffer)
                 if tensor.name:  # It may have been published again, perhaps in another shape.
-                    matrix.type = _dtypes.wire_type(view.dtype)
-                    matrix.rows, matrix.cols = view.stored
-                    matrix.batch_count = math.prod(view.batch)
+                    view.describe(matrix)
             elif isinstance(tensor, Value):
                 matrix.value = self.name(self.slot_of(tensor))
             view.set_window(matrix.window)
@@ -127,11 +172,30 @@ class Recorder(abc.ABC):
 
     def _refer(self, buffer: Buffer, reference: matrix_pb2.BufferRef) -> None:
         buffer.refer(reference)
-        self._operands.append(buffer)
-        if buffer.name:
-            self.names.add(buffer.name)
+        self.operands.append(buffer)
+        if not buffer.name:
+            self.footprint.ids[buffer.id] = None
+
+    def _refer_to_array(self, array: RemoteArray, reference: matrix_pb2.BufferRef) -> None:
+        self._refer(array._buffer, reference)
+        if array.name:
+            self.footprint.names[array.name] = array._view
+
+    def _count(self, op: Message) -> None:
+        """Refuses the op that takes a program over a limit, while its caller is on the stack."""
+        entries = self._list_entries + sum(len(getattr(op, x)) for x in _LISTS[op.DESCRIPTOR])
+        if len(self.steps) >= self._limits.max_ops:
+            excess = f"more than {self._limits.max_ops} ops (the server's --max_ops)"
+        elif entries > self._limits.max_list_entries:
+            excess = (
+                f"{entries} list entries, where the server's --max_list_entries allows "
+                f"{self._limits.max_list_entries}"
+            )
         else:
-            self.buffer_ids[buffer.id] = None
+            self._list_entries = entries
+            return
+        message = f"this step would give the call {excess}; split it into several"
+        raise make_error(grpc.StatusCode.RESOURCE_EXHAUSTED, message, _reasons.LIMIT_EXCEEDED)
 
     def _check_destination(self, slot: Slot) -> None:
         out = slot.out
@@ -169,7 +233,7 @@ class Recorder(abc.ABC):
             stored = np.atleast_2d(out).mT if view.transposed else np.atleast_2d(out)
             slot.written = self._refer_to_shared(stored, slot.output)
         elif isinstance(out, RemoteArray) and out._view.transposed == view.transposed:
-            self._refer(out._buffer, slot.output.buffer)
+            self._refer_to_array(out, slot.output.buffer)
             out._view.set_window(slot.output.window)
             slot.written = True
         elif isinstance(out, RemoteArray):  # No op writes a transpose, but a conversion reads one.
@@ -179,6 +243,8 @@ class Recorder(abc.ABC):
                 source, target = source.swapped(), target.swapped()
             whole = View.whole(view.dtype, source.shape)
             self.convert(value._viewed(source), whole, out=out._viewed(target))
+        if slot.written and slot.output.buffer.id:
+            self.footprint.written.add(slot.output.buffer.id)
         return value
 
 

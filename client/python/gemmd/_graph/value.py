@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from gemmd._graph.array import Array, Operators
 from gemmd._graph.operands import Destination
-from gemmd._graph.view import Shape, View
+from gemmd._graph.view import OPEN, Shape, View
 from gemmd.v1 import matrix_pb2
 
 Locator: TypeAlias = Callable[[Any], matrix_pb2.Matrix]
@@ -48,16 +48,18 @@ class Slot:
     step: int = -1
     index: int = -1
 
-    @property
-    def size(self) -> int:
+    def size(self, open_rows: int) -> int:
         """At least its bytes in a reply, but for the padding of its scales."""
         view = self.view
-        elements = math.prod(self.packed_shape or view.shape)
+        elements = math.prod(open_rows if x is OPEN else x for x in self.packed_shape or view.shape)
         return elements * view.dtype.itemsize * (2 if view.quantized else 1)
 
 
 class Value(Array):
-    """The result of a step in a `Program`. Its operators record more steps."""
+    """The result of a step in a `Program`. Its operators record more steps.
+
+    A length that depends on an input with open rows is None in its `shape`.
+    """
 
     _resident = False
 

@@ -1,7 +1,9 @@
 """How an array of any rank lies in a batch of matrices, which is all that the server knows."""
 
+import itertools
 import math
 import operator
+from collections.abc import Iterable, Sequence
 from types import EllipsisType
 from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 
@@ -14,6 +16,9 @@ from gemmd.v1 import matrix_pb2
 Shape: TypeAlias = tuple[int, ...]
 _Axis: TypeAlias = SupportsIndex | slice | EllipsisType | None
 Index: TypeAlias = _Axis | tuple[_Axis, ...]
+
+# In a shape: a length that each call of a prepared program chooses. Arithmetic on it fails.
+OPEN: Any = None
 
 
 class View(NamedTuple):
@@ -41,10 +46,36 @@ class View(NamedTuple):
         return View(dtype, shape, shape[:-2], rows, cols, (rows, cols), quantized)
 
     @staticmethod
+    def of_input(dtype: _dtypes.DType, lengths: int | Sequence[int | None]) -> "View":
+        """Only the rows of a matrix can be open, so a vector of open length is a stored column."""
+        given = lengths if isinstance(lengths, Iterable) else (lengths,)
+        shape = tuple(OPEN if length is None else operator.index(length) for length in given)
+        if shape == (OPEN,):
+            return View.whole(dtype, (OPEN, 1)).indexed((slice(None), 0))
+        if OPEN in (*shape[:-2], *shape[-1:]):
+            raise ValueError(f"shape is {shape}, but only the number of rows can be None")
+        if any(length is not OPEN and length < 0 for length in shape):
+            raise ValueError(f"shape {shape} has a negative length; None leaves the rows open")
+        return View.whole(dtype, shape)
+
+    @staticmethod
     def described_by(matrix: matrix_pb2.Matrix) -> "View":
         batch = (batch_count(matrix),) if batch_count(matrix) != 1 else ()
         dtype = _dtypes.FROM_WIRE[matrix.type]
         return View.whole(dtype, (*batch, matrix.rows, matrix.cols), matrix.HasField("scales"))
+
+    @property
+    def batch_count(self) -> int:
+        return math.prod(self.batch)
+
+    @property
+    def layout(self) -> tuple[object, ...]:
+        """What all views of one stored array have in common."""
+        return self.dtype, self.batch_count, self.stored, self.quantized
+
+    @property
+    def is_open(self) -> bool:
+        return OPEN in self.stored
 
     @property
     def windowed(self) -> bool:
@@ -104,16 +135,35 @@ class View(NamedTuple):
             view = view._replace(shape=(rows, cols)).swapped()
         return view._replace(shape=shape)
 
+    def closed(self, stored_rows: int, stored_cols: int) -> "View":
+        """With its open lengths taken from the shape that is stored."""
+        stored = stored_rows, stored_cols
+        whole_rows, whole_cols = stored[::-1] if self.transposed else stored
+        rows = whole_rows if self.rows is OPEN else self.rows
+        cols = whole_cols if self.cols is OPEN else self.cols
+        known = (*self.batch, rows, cols)[-len(self.shape) :]
+        shape = tuple(y if x is OPEN else x for x, y in zip(self.shape, known, strict=False))
+        return self._replace(shape=shape, rows=rows, cols=cols, stored=stored)
+
+    def describe(self, matrix: matrix_pb2.Matrix) -> None:
+        """Sets the type and shape of what is stored."""
+        matrix.type = _dtypes.wire_type(self.dtype)
+        matrix.rows, matrix.cols = self.stored
+        matrix.batch_count = self.batch_count
+
     def set_window(self, window: matrix_pb2.Window) -> None:
         if self.windowed:
             stored = self.swapped() if self.transposed else self
             window.row, window.col = stored.row, stored.col
-            window.rows, window.cols = stored.rows, stored.cols
+            if stored.rows is not OPEN:
+                window.rows = stored.rows
+            if stored.cols is not OPEN:
+                window.cols = stored.cols
 
     def apply(self, stored: NDArray[Any]) -> NDArray[Any]:
         """This view of a copy of everything that is stored."""
         if not self.is_whole:
-            stored = stored.reshape(math.prod(self.batch), *self.stored)
+            stored = stored.reshape(self.batch_count, *self.stored)
             stored = stored.mT if self.transposed else stored
             stored = stored[:, self.row : self.row + self.rows, self.col : self.col + self.cols]
             stored = np.conj(stored) if self.conjugated else stored
@@ -127,6 +177,19 @@ class View(NamedTuple):
         if len(axes) == 1:
             return view._replace(shape=(1,))
         return view.as_matrix() if axes[0] is None else view.swapped()
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    """`numpy.broadcast_shapes`, where an open length agrees with itself and with 1."""
+    result = []
+    for lengths in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+        longer = set(lengths) - {1}
+        if len(longer) > 1:
+            raise ValueError(
+                f"shapes {' and '.join(map(str, shapes))} cannot be broadcast together"
+            )
+        result.append(longer.pop() if longer else 1)
+    return tuple(reversed(result))
 
 
 def batch_count(matrix: matrix_pb2.Matrix) -> int:
@@ -154,6 +217,10 @@ def _one_key_per_axis(index: Index, ndim: int) -> list[SupportsIndex | slice | N
 
 def _range_of(key: SupportsIndex | slice | None, extent: int) -> tuple[int, int]:
     """The start and length that `key` selects."""
+    if extent is OPEN:
+        if key != slice(None):
+            raise IndexError("an axis of open length can only be taken whole, with `:`")
+        return 0, OPEN
     if isinstance(key, slice):
         selected = range(extent)[key]
         if selected.step != 1:

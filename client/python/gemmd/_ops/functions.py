@@ -15,8 +15,8 @@ from gemmd._graph.layouts import MatrixLayout, packed_shape
 from gemmd._graph.operands import Destination, Operand, as_plain, dtype_of, in_batch, result_type
 from gemmd._graph.recorder import Recorder
 from gemmd._graph.value import OUTPUT, Slot
-from gemmd._graph.view import View
-from gemmd._ops.base import OperationsBase, R
+from gemmd._graph.view import OPEN, View, broadcast
+from gemmd._ops.base import OperationsBase, R, replayable
 from gemmd._ops.products import Activation
 from gemmd.v1 import program_pb2
 
@@ -31,6 +31,7 @@ _NUMBERS = (bool, int, float, complex)
 
 
 class Functions(OperationsBase[R]):
+    @replayable
     def convert(
         self,
         x: Operand,
@@ -99,34 +100,40 @@ class Functions(OperationsBase[R]):
         slot = Slot(op.output, OUTPUT, View.whole(_dtypes.native(target), shape), keep, out)
         return self._end(recorder, recorder.add(op, slot))[0]
 
+    @replayable
     def add(
         self, x: Operand, y: Operand, *, keep: bool = False, out: Destination | None = None
     ) -> R:
         """`x + y`, with NumPy's broadcasting. `out` may be `x` or `y`."""
         return self._elementwise(program_pb2.FUNCTION_ADD, (x, y), keep, out)
 
+    @replayable
     def subtract(
         self, x: Operand, y: Operand, *, keep: bool = False, out: Destination | None = None
     ) -> R:
         """`x - y`, as in `add`."""
         return self._elementwise(program_pb2.FUNCTION_SUBTRACT, (x, y), keep, out)
 
+    @replayable
     def multiply(
         self, x: Operand, y: Operand, *, keep: bool = False, out: Destination | None = None
     ) -> R:
         """`x * y`, as in `add`."""
         return self._elementwise(program_pb2.FUNCTION_MULTIPLY, (x, y), keep, out)
 
+    @replayable
     def divide(
         self, x: Operand, y: Operand, *, keep: bool = False, out: Destination | None = None
     ) -> R:
         """`x / y`, as in `add`."""
         return self._elementwise(program_pb2.FUNCTION_DIVIDE, (x, y), keep, out)
 
+    @replayable
     def sqrt(self, x: Operand, *, keep: bool = False, out: Destination | None = None) -> R:
         """The square root of each element."""
         return self._elementwise(program_pb2.FUNCTION_SQRT, (x,), keep, out)
 
+    @replayable
     def activate(
         self,
         x: Operand,
@@ -138,6 +145,7 @@ class Functions(OperationsBase[R]):
         """One of `gemm`'s activations, of each element."""
         return self._elementwise(choose("activation", _ACTIVATIONS, activation), (x,), keep, out)
 
+    @replayable
     def rms_norm(
         self,
         x: Operand,
@@ -155,6 +163,7 @@ class Functions(OperationsBase[R]):
         slot = Slot(op.output, OUTPUT, normalized, keep, out)
         return self._end(recorder, recorder.add(op, slot))[0]
 
+    @replayable
     def add_rms_norm(
         self,
         x: Operand,
@@ -181,6 +190,7 @@ class Functions(OperationsBase[R]):
         first, second = self._end(recorder, values)
         return first, second
 
+    @replayable
     def top_k(
         self,
         x: Operand,
@@ -198,6 +208,8 @@ class Functions(OperationsBase[R]):
         recorder = self._begin()
         op = program_pb2.TopKOp(k=k)
         recorder.place(scores, op.input)
+        if scores.shape[-1:] == (OPEN,):
+            recorder.fewest_open_rows = max(recorder.fewest_open_rows, k)
         view = View.whole(dtype_of(scores), (*scores.shape[:-1], k))
         outs = out or (None, None)
         values = recorder.add(
@@ -222,7 +234,7 @@ class Functions(OperationsBase[R]):
         out: Destination | None,
     ) -> R:
         tensors, dtype = _promoted(arguments, keeps_integers=function in _KEEP_INTEGERS)
-        shape = np.broadcast_shapes(*(tensor.shape for tensor in tensors))
+        shape = broadcast(*(tensor.shape for tensor in tensors))
         view = View.whole(result_type(dtype, None, out), shape)
         recorder = self._begin()
         op = program_pb2.ElementwiseOp(function=function)

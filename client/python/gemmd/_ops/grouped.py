@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from gemmd import _dtypes
 from gemmd._graph.operands import Destination, Operand, Tensor, as_plain, as_tensor, result_type
 from gemmd._graph.value import Slot
-from gemmd._graph.view import View
+from gemmd._graph.view import OPEN, View
 from gemmd._ops.base import OperationsBase, R
 from gemmd._ops.products import gemm_type, with_one_transpose
 from gemmd.v1 import gemm_pb2
@@ -68,7 +68,9 @@ class GroupedProducts(OperationsBase[R]):
         elif expert_ids is not None:
             ids = _by_token(as_plain("expert_ids", expert_ids))
             recorder.place(ids, request.routing.expert_ids)
-            rows = ids.shape[0] * (ids.shape[1] if weights is None else 1)
+            rows = ids.shape[0]
+            if weights is None:
+                rows = OPEN if OPEN in ids.shape else rows * ids.shape[1]
             if weights is not None:
                 factors = as_plain("weights", weights)
                 if isinstance(factors, np.ndarray) and _dtypes.is_integer(factors.dtype):

@@ -26,8 +26,8 @@ from gemmd._graph.operands import (
 from gemmd._graph.recipes import Recipe
 from gemmd._graph.recorder import Recorder, transpose_of
 from gemmd._graph.value import Locator, Slot
-from gemmd._graph.view import Shape, View
-from gemmd._ops.base import OperationsBase, R
+from gemmd._graph.view import Shape, View, broadcast
+from gemmd._ops.base import OperationsBase, R, replayable
 from gemmd._ops.quantization import Quantization, amax_slot, record_quantization
 from gemmd.v1 import gemm_pb2, matrix_pb2
 
@@ -46,6 +46,7 @@ _PRE_ACTIVATION = operator.attrgetter("pre_activation")
 
 
 class Products(OperationsBase[R]):
+    @replayable
     def matmul(
         self,
         a: Operand,
@@ -76,6 +77,7 @@ class Products(OperationsBase[R]):
         slot = Slot(request.output, _D, product.result(dtype), keep, out)
         return self._end(recorder, recorder.add(request, slot))[0]
 
+    @replayable
     def gemm(
         self,
         a: Operand,
@@ -203,7 +205,7 @@ class _Product:
             return _Product(a, b, (), (a_shape[0], b_shape[1]))
         if not swap:
             raise ValueError(f"gemm_array takes matrices, not shapes {a_shape} and {b_shape}")
-        batch = np.broadcast_shapes(a_shape[:-2], b_shape[:-2])
+        batch = broadcast(a_shape[:-2], b_shape[:-2])
         shape = batch + a_shape[-2:-1] + b_shape[1:][-1:]
         a, b = in_batch("a", a, batch), in_batch("b", b, batch)
         return (

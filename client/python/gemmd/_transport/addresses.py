@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 _HOST_AND_PORT = re.compile(r"(?!unix:)([^:/\[\]]+):([0-9]{1,5})")
+_URL = re.compile(r"(?!(?:dns|ipv4|ipv6|unix|unix-abstract|vsock|xds):)([A-Za-z][\w+.-]*)://.*")
+_WITH_PATH = re.compile(r"(?!unix|dns:)[^/]+:[0-9]+/.*")
 
 
 class Target(NamedTuple):
@@ -29,6 +31,12 @@ class Addresses:
         entries = [entry.strip() for entry in self.text.split(",")]
         if not all(entries):
             raise ValueError(f"the list of addresses {self.text!r} has an empty entry")
+        for entry in entries:
+            if _URL.fullmatch(entry) or _WITH_PATH.fullmatch(entry):
+                raise ValueError(
+                    f"{entry!r} is not an address; write HOST:PORT or unix:PATH, such as "
+                    "localhost:50051, and pass tls=True if the server uses TLS"
+                )
         self._targets = {entry: [Target(entry)] for entry in entries}
         self._names = {entry: name for entry in entries if (name := _name_in(entry))}
 

@@ -72,7 +72,7 @@ def _copies(session: Session, names: Iterable[str]) -> Iterator[tuple[Connection
     if session.router.has_choice:
         for name in names:
             for connection in session.router.replicas():
-                if found := session.router.look_up(connection, name):
+                if found := session.router.look_up(connection, name, session.timeout):
                     yield connection, found.id
 
 

@@ -1,6 +1,5 @@
 """What a client holds for one replica: channels, threads and buffers."""
 
-import concurrent.futures
 import threading
 from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple
@@ -12,14 +11,15 @@ from gemmd._buffer import Buffer
 from gemmd._errors import ResourceExhaustedError
 from gemmd._transport.endpoint import Endpoint, new_request_id
 from gemmd._transport.leases import Leases
-from gemmd._transport.stream import Stream, Submission
+from gemmd._transport.prepared import Handles
+from gemmd._transport.stream import Stream
+from gemmd._transport.submissions import Submission
 from gemmd._transport.transfer import Transfers
 from gemmd.v1 import buffer_pb2, service_pb2
 
 _T = TypeVar("_T")
 _Arguments = TypeVarTuple("_Arguments")
 _IDS_PER_RENEWAL = 1000
-_FINISHERS = 2
 _TEMPORARY_LEASE_SECONDS = 30
 
 
@@ -38,8 +38,7 @@ class Connection:
             min(_IDS_PER_RENEWAL, limits.max_list_entries),
         )
         self.transfers = Transfers(endpoint, limits.max_message_bytes, progress)
-        self._finishers = concurrent.futures.ThreadPoolExecutor(_FINISHERS, "gemmd-finish")
-        self._finishing: set[concurrent.futures.Future[None]] = set()
+        self.handles = Handles(endpoint)
         self._lock = threading.Lock()
         self._stream: Stream | None = None
 
@@ -82,22 +81,10 @@ class Connection:
                 return
         self.submit(submission)
 
-    def finish_later(self, work: Callable[[], None]) -> None:
-        """Runs the part of a future that blocks, so that the stream keeps moving."""
-        future = self._finishers.submit(work)
-        self._finishing.add(future)
-        future.add_done_callback(self._finishing.discard)
-
-    def finish_futures(self) -> bool:
-        """Waits for the futures that are here now, and returns whether there may have been any."""
-        stream = self._stream
-        streaming = stream is not None and stream.close()
-        return bool(concurrent.futures.wait(self._finishing.copy()).done) or streaming
-
     def close(self) -> None:
-        """Deletes the unnamed buffers and disconnects."""
-        self.finish_futures()
-        self._finishers.shutdown()
+        """Fails the futures that are still here, deletes the unnamed buffers and disconnects."""
+        if self._stream:
+            self._stream.close()
         self.transfers.close()
         self.leases.close()
         self.endpoint.close()

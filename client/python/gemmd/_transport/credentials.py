@@ -11,13 +11,14 @@ from typing import TypeAlias
 import grpc
 
 File: TypeAlias = str | os.PathLike[str]
+Metadata: TypeAlias = tuple[tuple[str, str]] | None
 
 _SWITCH = {"1": True, "true": True, "0": False, "false": False}
 _TOKEN = re.compile(r"[!-~]+")
 
 
 class Credentials:
-    """The arguments are those of `connect`. One thread may reload while others read.
+    """The arguments are those of `connect`. Thread-safe.
 
     Attributes:
         channel: None without TLS.
@@ -70,6 +71,12 @@ class Credentials:
             with contextlib.suppress(OSError, ValueError):
                 read()
         return self.channel is not before
+
+    def has_token_after(self, refused: Metadata) -> bool:
+        """Whether the file now holds another token than the one that a server has refused."""
+        with contextlib.suppress(OSError, ValueError):
+            self._read_token()
+        return self.metadata != refused
 
     def _read_token(self) -> None:
         if self._token_file:

@@ -9,17 +9,20 @@ import grpc
 from google.protobuf.message import Message
 
 from gemmd import _reasons
-from gemmd._errors import Error, NotFoundError, from_rpc_error
+from gemmd._errors import Error, NotFoundError, UnauthenticatedError, from_rpc_error
+from gemmd._transport import proxies
 from gemmd._transport.addresses import Target
-from gemmd._transport.credentials import Credentials
+from gemmd._transport.credentials import Credentials, Metadata
 from gemmd._transport.retries import Retries, is_transient
-from gemmd.v1 import service_pb2
 
 CONTROL_CHANNEL = 0
 BULK_CHANNELS = range(1, 9)
 
 _Response = TypeVar("_Response", bound=Message)
 _SERVICE = "/gemmd.v1.GemmService/"
+# A silent server is pinged after the first, and given up when the second has passed too.
+_KEEPALIVE_MS = (15_000, 10_000)
+_FORK_CHECK_SECONDS = 1.0
 
 _CHANNEL_OPTIONS = (
     ("grpc.max_send_message_length", -1),
@@ -31,8 +34,6 @@ _CHANNEL_OPTIONS = (
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
     ("grpc.min_reconnect_backoff_ms", 5000),  # Despite its name: the time allowed to connect.
-    ("grpc.keepalive_time_ms", 15000),
-    ("grpc.keepalive_timeout_ms", 10000),
     ("grpc.http2.max_pings_without_data", 0),
     # These let a chunk leave in one write and arrive in few reads.
     ("grpc.http2.max_frame_size", 4 << 20),
@@ -44,13 +45,17 @@ _CHANNEL_OPTIONS = (
 
 
 class _Channel:
-    def __init__(self, target: Target, credentials: Credentials) -> None:
-        options: list[tuple[str, int | str]] = list(_CHANNEL_OPTIONS)
+    def __init__(self, target: Target, credentials: Credentials, proxy: str) -> None:
+        options: list[tuple[str, int | str]] = [
+            *_CHANNEL_OPTIONS,
+            ("grpc.keepalive_time_ms", _KEEPALIVE_MS[0]),
+            ("grpc.keepalive_timeout_ms", _KEEPALIVE_MS[1]),
+            ("grpc.http2.ping_timeout_ms", _KEEPALIVE_MS[1]),  # Some releases heed only this.
+            ("grpc.http_proxy", proxy) if proxy else ("grpc.enable_http_proxy", 0),
+        ]
         # This is also the name that the server's certificate must have.
         if authority := credentials.server_name or target.authority:
             options.append(("grpc.default_authority", authority))
-        if target.authority:  # `no_proxy` lists names, and would not match what they resolve to.
-            options.append(("grpc.enable_http_proxy", 0))
         if credentials.channel:
             self.grpc = grpc.secure_channel(target.address, credentials.channel, options)
         else:
@@ -73,10 +78,14 @@ class Endpoint:
         self.address = target.address
         self.authority = target.authority or target.address
         self.name = f"{target.authority} ({target.address})" if target.authority else target.address
+        self.credentials = credentials
         self._target = target
-        self._credentials = credentials
+        self._proxy = proxies.proxy_for(target)
+        if self._proxy:
+            self.name += " " + proxies.describe(self._proxy)
         self._pid = os.getpid()
         self._closed = False
+        self._dials = 0
         self._lock = threading.Lock()
         self._channels: dict[int, _Channel] = {}
 
@@ -90,6 +99,22 @@ class Endpoint:
             raise RuntimeError(f"the connection to {self.name} is closed")
         if self.inherited:
             raise RuntimeError("a gemmd client does not survive fork(); connect in each process")
+
+    def check_grpc_survived_fork(self) -> None:
+        """Some builds of gRPC lose their threads in a fork, and then never end a call."""
+        call = self._channel(CONTROL_CHANNEL).method("GetServerInfo")
+        try:
+            call.future(b"", 0.01, self.credentials.metadata).exception(_FORK_CHECK_SECONDS)
+        except grpc.FutureTimeoutError:
+            self._channels.clear()  # Closing one would hang too.
+            raise RuntimeError(
+                "this build of grpcio does not work after fork() in a process that has used it; "
+                'start the process with "spawn", as in multiprocessing.get_context("spawn")'
+            ) from None
+
+    def identity(self) -> object:
+        """Changes when new calls get another token or certificate."""
+        return self.credentials.metadata, self._dials
 
     def call(
         self, request: Message, response_type: type[_Response], timeout: float | None
@@ -107,11 +132,15 @@ class Endpoint:
     def call_raw_once(
         self, method: str, request: bytes, timeout: float | None, channel: int = CONTROL_CHANNEL
     ) -> bytes:
-        call = self._channel(channel).method(method)
+        call, metadata = self._channel(channel).method(method), self.credentials.metadata
         try:
-            return call(request, timeout, self._credentials.metadata)
+            return call(request, timeout, metadata)
         except grpc.RpcError as failure:
             errors = [from_rpc_error(failure, self.name)]
+        if isinstance(errors[0], UnauthenticatedError) and self.credentials.has_token_after(
+            metadata
+        ):
+            return self.call_raw_once(method, request, timeout, channel)
         # Raised here, it does not drag along gRPC's exception, which cannot be pickled. In a local
         # variable it would form a cycle with its traceback, and keep the callers' arrays on the
         # server until the next garbage collection.
@@ -149,21 +178,25 @@ class Endpoint:
             self._channels.pop(channel, None)  # It closes after its last call, and is dialed anew.
         return self.call_raw(method, request, timeout)
 
-    def execute_stream(self, requests: Iterator[bytes]) -> Iterator[bytes]:
+    def execute_stream(
+        self, requests: Iterator[bytes], metadata: Metadata
+    ) -> "grpc._CallIterator[bytes]":
         call: grpc.StreamStreamMultiCallable[bytes, bytes]
         call = self._channel(CONTROL_CHANNEL).grpc.stream_stream(_SERVICE + "ExecuteStream")
-        return call(requests, metadata=self._credentials.metadata)
+        return call(requests, metadata=metadata)
 
-    def ask_info(self, timeout: float) -> Callable[[], service_pb2.GetServerInfoResponse | Error]:
-        """Starts `GetServerInfo`, and returns a function that waits for its outcome."""
-        call = self._channel(CONTROL_CHANNEL).method("GetServerInfo")
-        future = call.future(b"", timeout, self._credentials.metadata)
+    def start(
+        self, request: Message, response_type: type[_Response], timeout: float
+    ) -> Callable[[], _Response | Error]:
+        """Starts a call that is tried once, and returns a function that waits for its outcome."""
+        call = self._channel(CONTROL_CHANNEL).method(_method_of(request))
+        future = call.future(request.SerializeToString(), timeout, self.credentials.metadata)
 
-        def outcome() -> service_pb2.GetServerInfoResponse | Error:
+        def outcome() -> _Response | Error:
             failure = future.exception()
             if isinstance(failure, grpc.RpcError):
                 return from_rpc_error(failure, self.name)
-            return service_pb2.GetServerInfoResponse.FromString(future.result())
+            return response_type.FromString(future.result())
 
         return outcome
 
@@ -171,6 +204,7 @@ class Endpoint:
         """Later calls get new channels. The old ones close after their last calls."""
         with self._lock:
             self._channels.clear()
+            self._dials += 1
 
     def close(self) -> None:
         with self._lock:
@@ -185,26 +219,13 @@ class Endpoint:
             with self._lock:
                 self.check_usable()
                 if index not in self._channels:
-                    self._channels[index] = _Channel(self._target, self._credentials)
+                    self._channels[index] = _Channel(self._target, self.credentials, self._proxy)
                 channel = self._channels[index]
         return channel
 
 
 def new_request_id() -> str:
     return os.urandom(16).hex()
-
-
-def field_header(number: int, size: int) -> bytes:
-    """What precedes the `size` bytes of a length-delimited protobuf field, numbered below 16.
-
-    Framing a payload by hand saves the two copies that protobuf would make of it.
-    """
-    header = bytearray((number << 3 | 2,))
-    while size >= 0x80:
-        header.append(size & 0x7F | 0x80)
-        size >>= 7
-    header.append(size)
-    return bytes(header)
 
 
 def _method_of(request: Message) -> str:

@@ -3,7 +3,9 @@
 import atexit
 import dataclasses
 import itertools
+import os
 import random
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -15,13 +17,20 @@ from gemmd._transport.addresses import Addresses, Target
 from gemmd._transport.connection import Connection
 from gemmd._transport.credentials import Credentials
 from gemmd._transport.endpoint import Endpoint
+from gemmd._transport.pending import Pending
 from gemmd._transport.retries import Retries, is_transient
+from gemmd._transport.workers import Workers
 from gemmd.v1 import service_pb2
 
 _PROBE_SECONDS = 1.0
 # The pauses between surveys double from the first to the second, anew after each failure.
 _SURVEY_PAUSES = (0.1, 5.0)
 _FORGET_SECONDS = 60.0
+_FINISHERS = 8
+_LIMITS = ("max_message_bytes", "max_ops", "max_list_entries", "max_tenant_programs")
+
+_IMPORTED_BY = os.getpid()
+_open_fleets: set["Fleet"] = set()
 
 
 @dataclasses.dataclass(eq=False)
@@ -44,7 +53,9 @@ class Fleet:
 
     Attributes:
         several: Whether calls have ever had more than one way to go.
-        max_message_bytes: The lowest limit of any replica.
+        limits: The lowest of any replica's, for those that a client looks at.
+        futures: Those that are in flight.
+        finishers: Run the parts of futures that block, so that the streams keep moving.
     """
 
     def __init__(
@@ -56,7 +67,9 @@ class Fleet:
     ) -> None:
         self.address = addresses.text
         self.several = False
-        self.max_message_bytes = 1 << 62
+        self.limits = service_pb2.Limits()
+        self.futures = Pending()
+        self.finishers = Workers(_FINISHERS, "gemmd-finish")
         self._addresses = addresses
         self._credentials = credentials
         self._connect_timeout = connect_timeout
@@ -78,7 +91,7 @@ class Fleet:
             self._close_doors()
             raise
         threading.Thread(target=self._watch, name="gemmd-fleet", daemon=True).start()
-        atexit.register(self.close)
+        _open_fleets.add(self)
 
     def pick(self) -> Connection:
         """Each replica that answers in turn, or each of the others if none does."""
@@ -118,11 +131,11 @@ class Fleet:
         door = self._doors.get(connection.endpoint.address)
         return door is not None and door.up
 
-    def ask_again(self, connection: Connection) -> bool:
+    def ask_again(self, connection: Connection, patience: float) -> bool:
         """Whether a replica that is taken for lost answers after all, given time."""
         door = self._doors.get(connection.endpoint.address)
         if door:
-            self._probe([door], self._connect_timeout)
+            self._probe([door], min(self._connect_timeout, patience))
         return self.is_up(connection)
 
     def report_lost(self, connection: Connection) -> None:
@@ -134,21 +147,23 @@ class Fleet:
                 self._update_choices()
                 self._wake.set()
 
-    def close(self) -> None:
-        """Waits for the futures, deletes the unnamed buffers and disconnects."""
+    def close(self, wait: bool = True) -> None:
+        """Waits for the futures or else fails them, deletes the unnamed buffers and disconnects."""
         if self.pick().endpoint.inherited:
             return
-        # A future can move from one stream to another.
-        while any([connection.finish_futures() for connection in self._connections()]):  # noqa: C419
-            pass
+        if wait:
+            self.futures.wait()
         with self._probing:
             self._closed = True
             self._wake.set()
         with self._closing:
             self._close_doors()
-        atexit.unregister(self.close)
+        self.finishers.close()
+        _open_fleets.discard(self)
 
     def _first_contact(self) -> None:
+        if os.getpid() != _IMPORTED_BY:
+            self._door_at(self._addresses.resolve()[0]).endpoint.check_grpc_survived_fork()
         end = time.monotonic() + self._connect_timeout
         retries = Retries(self._connect_timeout)
         # A silent replica delays the start only briefly, unless no other answers.
@@ -209,7 +224,8 @@ class Fleet:
         with self._probing:
             if self._closed:
                 return
-            for door, answer in [(door, door.endpoint.ask_info(timeout)) for door in doors]:
+            question = service_pb2.GetServerInfoRequest(), service_pb2.GetServerInfoResponse
+            for door, answer in [(door, door.endpoint.start(*question, timeout)) for door in doors]:
                 self._note(door, answer())
 
     def _note(self, door: _Door, answer: service_pb2.GetServerInfoResponse | Error) -> None:
@@ -218,7 +234,7 @@ class Fleet:
             door.connection = door.connection or self._connect(door.endpoint, answer.limits)
             door.instance = answer.instance_id
             door.answered_at = time.monotonic()
-            self.max_message_bytes = min(self.max_message_bytes, answer.limits.max_message_bytes)
+            self.limits = _lowest(self.limits if self._holders else answer.limits, answer.limits)
             if door.instance not in self._holders:
                 if answer.direct_address not in ("", door.endpoint.address):
                     self._untried_addresses[door.instance] = answer.direct_address
@@ -281,14 +297,22 @@ class Fleet:
                 self._untried_addresses.pop(instance, None)
         return gone
 
-    def _connections(self) -> list[Connection]:
-        with self._lock:
-            return [door.connection for door in self._doors.values() if door.connection]
-
     def _close_doors(self) -> None:
         for door in self._doors.values():
             _close(door)
 
 
+def _lowest(*limits: service_pb2.Limits) -> service_pb2.Limits:
+    return service_pb2.Limits(**{name: min(getattr(x, name) for x in limits) for name in _LIMITS})
+
+
 def _close(door: _Door) -> None:
     (door.connection or door.endpoint).close()
+
+
+@atexit.register  # Now, so that the handlers that a program registers later run before this one.
+def _close_at_exit() -> None:
+    # An interactive session remembers its last exception, however long ago that was.
+    interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+    for fleet in _open_fleets.copy():
+        fleet.close(wait=not interrupted or hasattr(sys, "ps1"))

@@ -10,6 +10,7 @@ from gemmd.v1 import buffer_pb2, matrix_pb2
 
 _CALL_SECONDS = 5.0
 _RENEWALS_PER_LEASE = 4
+_DELETIONS_AT_ONCE = 128
 
 
 class Leases:
@@ -50,42 +51,45 @@ class Leases:
 
     def _run(self) -> None:
         renew_at = time.monotonic() + self._interval
-        reachable = True
         while True:
             if time.monotonic() >= renew_at:
                 renew_at = time.monotonic() + self._interval
-                reachable = self._renew()
+                self._renew()
             try:
-                request = self._requests.get(timeout=max(renew_at - time.monotonic(), 0))
+                requests = [self._requests.get(timeout=max(renew_at - time.monotonic(), 0))]
             except queue.Empty:
                 continue
-            if request is None:
-                break
-            if isinstance(request, threading.Event):
-                request.set()
-            elif request in self._held:
-                self._held.discard(request)
-                # One timeout is enough for a backlog; what is skipped expires by itself.
-                reachable = (reachable and self._delete(request)) or self._requests.empty()
-        while self._held and self._delete(self._held.pop()):
-            pass
+            requests += [self._requests.get() for _ in range(self._requests.qsize())]
+            closing = None in requests
+            self._delete(self._held.copy() if closing else self._held.intersection(requests))
+            for request in requests:
+                if isinstance(request, threading.Event):
+                    request.set()
+            if closing:
+                return
 
-    def _renew(self) -> bool:
+    def _renew(self) -> None:
         ids = list(self._held.copy())
         for start in range(0, len(ids), self._ids_per_call):
             request = buffer_pb2.RenewBuffersRequest(ids=ids[start : start + self._ids_per_call])
             try:
                 reply = self._endpoint.call(request, buffer_pb2.RenewBuffersResponse, _CALL_SECONDS)
             except Error:
-                return False  # The lease outlasts a few failed renewals.
+                return  # The lease outlasts a few failed renewals.
             self._held.difference_update(reply.missing_ids)
-        return True
 
-    def _delete(self, buffer_id: str) -> bool:
-        """Returns whether the server answered."""
-        request = buffer_pb2.DeleteBufferRequest(buffer=matrix_pb2.BufferRef(id=buffer_id))
-        try:
-            self._endpoint.call_once(request, buffer_pb2.DeleteBufferResponse, _CALL_SECONDS)
-        except Error as error:
-            return not isinstance(error, UnavailableError | DeadlineExceededError)
-        return True
+    def _delete(self, ids: set[str]) -> None:
+        """The API deletes one buffer a call, so many calls share each round trip."""
+        self._held -= ids
+        while ids:
+            outcomes = [
+                self._endpoint.start(
+                    buffer_pb2.DeleteBufferRequest(buffer=matrix_pb2.BufferRef(id=ids.pop())),
+                    buffer_pb2.DeleteBufferResponse,
+                    _CALL_SECONDS,
+                )
+                for _ in range(min(len(ids), _DELETIONS_AT_ONCE))
+            ]
+            answers = [outcome() for outcome in outcomes]
+            if any(isinstance(one, UnavailableError | DeadlineExceededError) for one in answers):
+                return  # The others expire by themselves.

@@ -44,6 +44,9 @@ class Retries:
     def wait(self) -> float | None:
         """Sleeps until the next attempt is due, and returns its timeout."""
         time.sleep(max(self._due - time.monotonic(), 0))
+        return self.time_left()
+
+    def time_left(self) -> float | None:
         return None if self._deadline == math.inf else max(self._deadline - time.monotonic(), 1e-9)
 
 

@@ -1,6 +1,7 @@
 """Which replica a call goes to, and where it goes next if that one fails."""
 
 import contextlib
+import math
 import threading
 from collections.abc import Callable, Collection
 from typing import NamedTuple, TypeVar
@@ -14,6 +15,7 @@ from gemmd.v1 import buffer_pb2, matrix_pb2
 
 _T = TypeVar("_T")
 _LOOKUP_SECONDS = 5.0
+_LEAST_PATIENCE_SECONDS = 0.5
 _MAX_NAMES = 1 << 16
 
 
@@ -54,7 +56,7 @@ class Router:
     def replicas(self) -> list[Connection]:
         return self.fleet.replicas() if self.has_choice else [self.choose(NOTHING)]
 
-    def choose(self, needs: Needs) -> Connection:
+    def choose(self, needs: Needs, timeout: float | None = None) -> Connection:
         fleet = self.fleet
         if self.only:
             return self.only
@@ -67,11 +69,11 @@ class Router:
             return fleet.holder(needs.buffer_id)
         for name in needs.names:
             if name not in self._names:
-                self._locate(name)
+                self._locate(name, timeout)
             if holder := self._names.get(name):
                 return holder
         if needs.keeps:
-            return self._choose_home()
+            return self._choose_home(timeout)
         return fleet.steady(fleet.pick()) if needs.temporaries else fleet.pick()
 
     def run(
@@ -79,7 +81,7 @@ class Router:
     ) -> _T:
         """Calls `attempt` with a replica and a timeout until it returns or fails for good."""
         retries = Retries(timeout)
-        connection = self.choose(needs)
+        connection, timeout = self.choose(needs, timeout), retries.time_left()
         while True:
             try:
                 return attempt(connection, timeout)
@@ -105,21 +107,23 @@ class Router:
         found = False
         if (missed or gone) and roams and self.has_choice:
             doubtful = [name for name in needs.names if missed or self._names.get(name)]
-            found = all(map(self._locate, doubtful))
+            found = all(self._locate(name, retries.time_left()) for name in doubtful)
         if not (is_transient(error) or misled or (missed and found)):
             return None
-        successor = self.choose(needs)
+        successor = self.choose(needs, retries.time_left())
         at_once = gone and roams and self.fleet.is_up(successor)
         if error._retried and not at_once:
             return None
         return successor if retries.allow(error, roams=roams, at_once=at_once) else None
 
-    def look_up(self, connection: Connection, name: str) -> buffer_pb2.Buffer | None:
+    def look_up(
+        self, connection: Connection, name: str, timeout: float | None
+    ) -> buffer_pb2.Buffer | None:
         """What has the name on that replica, if anything does and the replica answers."""
         request = buffer_pb2.GetBufferRequest(buffer=matrix_pb2.BufferRef(name=name))
         with contextlib.suppress(Error):
             return connection.endpoint.call_once(
-                request, buffer_pb2.GetBufferResponse, _LOOKUP_SECONDS
+                request, buffer_pb2.GetBufferResponse, min(_LOOKUP_SECONDS, _patience(timeout))
             ).buffer
         return None
 
@@ -128,9 +132,9 @@ class Router:
             self._names.clear()
         self._names[name] = holder
 
-    def _locate(self, name: str) -> bool:
+    def _locate(self, name: str, timeout: float | None) -> bool:
         for connection in sorted(self.fleet.replicas(), key=lambda one: one is not self._home):
-            if found := self.look_up(connection, name):
+            if found := self.look_up(connection, name, timeout):
                 self.remember(name, None if found.preloaded else connection)
                 with self._lock:
                     if self._home is None and not found.preloaded:
@@ -138,10 +142,15 @@ class Router:
                 return True
         return False
 
-    def _choose_home(self) -> Connection:
+    def _choose_home(self, timeout: float | None) -> Connection:
         fleet = self.fleet
         with self._lock:
             home = self._home
-            if home is None or not (fleet.is_up(home) or fleet.ask_again(home)):
+            if home is None or not (fleet.is_up(home) or fleet.ask_again(home, _patience(timeout))):
                 home = self._home = fleet.steady(fleet.pick())
             return home
+
+
+def _patience(timeout: float | None) -> float:
+    """How long a call may wait for a silent replica, and still have time for another."""
+    return math.inf if timeout is None else max(timeout / 2, _LEAST_PATIENCE_SECONDS)

@@ -42,7 +42,7 @@ class Session:
 
     @property
     def chunk_bytes(self) -> int:
-        return chunk_bytes(self.fleet.max_message_bytes)
+        return chunk_bytes(self.fleet.limits.max_message_bytes)
 
     def derive(self, timeout: float | None, reproducible: bool) -> "Session":
         """The same connections with other settings."""

@@ -60,17 +60,24 @@ class SharedMemory:
             self._regions = [*(old for old in self._regions if old()), weakref.ref(region)]
         return array
 
+    def holds(self, array: NDArray[Any]) -> bool:
+        return bool(self._regions) and self._region_of(array) is not None
+
     def refer(self, array: NDArray[Any], message: matrix_pb2.Matrix | matrix_pb2.Output) -> bool:
         """Points `message` at a batch of matrices in place, if it is shared and strides allow."""
+        region = self._region_of(array)
+        if region is None or not _set_strides(array, message):
+            return False
+        region.buffer.refer(message.buffer)
+        message.buffer.offset = array.ctypes.data - region.address
+        return True
+
+    def _region_of(self, array: NDArray[Any]) -> _Region | None:
         for reference in self._regions:
             region = reference()
             if region is not None and 0 <= array.ctypes.data - region.address < len(region):
-                if not _set_strides(array, message):
-                    return False
-                region.buffer.refer(message.buffer)
-                message.buffer.offset = array.ctypes.data - region.address
-                return True
-        return False
+                return region
+        return None
 
 
 def _set_strides(array: NDArray[Any], message: matrix_pb2.Matrix | matrix_pb2.Output) -> bool:

@@ -1,192 +1,211 @@
 """Programs in flight on `ExecuteStream`."""
 
 import dataclasses
-import itertools
 import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import grpc
 
 from gemmd import _reasons
-from gemmd._errors import Error, from_rpc_error, make_error
-from gemmd._transport.endpoint import Endpoint, field_header
+from gemmd._errors import Error, UnauthenticatedError, from_rpc_error, make_error
+from gemmd._transport.backlog import Backlog
+from gemmd._transport.credentials import Metadata
+from gemmd._transport.endpoint import Endpoint
+from gemmd._transport.messages import split
+from gemmd._transport.prepared import MOST_MISSES, Handles, PreparedCall
+from gemmd._transport.submissions import Submission, encode
 from gemmd.v1 import program_pb2
-
-Outcome = program_pb2.ExecuteResponse | Error
 
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 _MAX_UNSENT_BYTES = 32 << 20
 _PACKED_BYTES = 256 << 10
+_CLOSE_SECONDS = 1.0
 
 
-@dataclasses.dataclass(slots=True)
-class Submission:
-    """A program for a stream.
+@dataclasses.dataclass(eq=False)
+class _Rpc:
+    """One `ExecuteStream`. It has handles of its own, since the next may reach another server."""
 
-    Attributes:
-        program: A serialized `ExecuteRequest`.
-        deadline: By `time.monotonic`.
-        done: Called once, on the stream's thread.
-        ordered: Whether it uses buffers that other programs can write.
-        writes: Whether it writes such buffers.
-        failures_seen: How many programs had failed when it was submitted.
-    """
-
-    program: bytes
-    deadline: float | None
-    done: Callable[[Outcome], None]
-    ordered: bool
-    writes: bool
-    failures_seen: int = 0
+    handles: Handles
+    identity: object
+    metadata: Metadata
+    retired: bool = False  # It sends no more, because its credentials are out of date.
+    ended: bool = False
 
 
 class Stream:
     """Sends programs in the order submitted, packing what waits into one message. Thread-safe.
 
-    When the server ends the call for its age, the unanswered programs move to a new call.
+    The unanswered programs move to a new RPC when the server ends one for its age, and when the
+    client's token or certificate changes.
     """
 
     def __init__(self, endpoint: Endpoint, max_message_bytes: int, first: Submission) -> None:
         self._endpoint = endpoint
         self._packed_bytes = min(_PACKED_BYTES, max_message_bytes)
-        self._tags = itertools.count()
-
         self._changed = threading.Condition()
-        self._unsent: list[bytes] = []
-        self._unsent_bytes = 0
-        self._unanswered: dict[int, Submission] = {}  # In the order submitted.
+        self._backlog = Backlog()
+        self._backlog.add(first)
         self._open = True
-        self._calls = 0
-        # Both count from the start of the present call.
-        self._failures = 0
-        self._failures_to_last_write = 0
-
-        with self._changed:
-            self._enqueue(first)
-        replies = endpoint.execute_stream(self._messages(0))
-        self._reader = threading.Thread(
-            target=self._read, args=(replies,), name="gemmd-stream", daemon=True
-        )
+        self._start_rpc()
+        self._reader = threading.Thread(target=self._read, name="gemmd-stream", daemon=True)
         self._reader.start()
 
     def submit(self, submission: Submission) -> bool:
         """Queues a program, or returns False if the stream has ended.
 
-        Blocks while too much is unsent.
+        Blocks while too much is unsent, but not past the program's deadline.
         """
         with self._changed:
             # The server stops reading when the reader does, so the reader must never wait here.
-            if threading.current_thread() is not self._reader:
-                self._changed.wait_for(
-                    lambda: self._unsent_bytes < _MAX_UNSENT_BYTES or not self._open
-                )
+            if not self._has_room() and threading.current_thread() is not self._reader:
+                self._changed.wait_for(self._has_room, submission.time_left())
             if self._open:
-                self._enqueue(submission)
+                self._backlog.add(submission)
+                self._changed.notify_all()
             return self._open
 
-    def close(self) -> bool:
-        """Waits for every program that was submitted, and returns whether it had to."""
-        running = self._reader.is_alive()
+    def close(self) -> None:
+        """Fails the programs that have no result yet."""
         with self._changed:
             self._open = False
+            idle = not self._backlog
             self._changed.notify_all()
-        self._reader.join()
-        return running
+        if idle:
+            self._reader.join(_CLOSE_SECONDS)
+        self._replies.cancel()
 
-    def _enqueue(self, submission: Submission) -> None:
-        tag, program = next(self._tags), submission.program
-        submission.failures_seen = self._failures
-        tagged = program_pb2.TaggedProgram(tag=tag, failures_seen=self._failures)
-        if submission.deadline is not None:
-            left = submission.deadline - time.monotonic()
-            tagged.timeout.FromNanoseconds(max(int(left * 1e9), 1))
-        head = tagged.SerializeToString() + field_header(tagged.PROGRAM_FIELD_NUMBER, len(program))
-        number = program_pb2.ExecuteStreamRequest.PROGRAMS_FIELD_NUMBER
-        entry = b"".join((field_header(number, len(head) + len(program)), head, program))
-        self._unanswered[tag] = submission
-        self._unsent.append(entry)
-        self._unsent_bytes += len(entry)
-        self._changed.notify_all()
+    def _has_room(self) -> bool:
+        return self._backlog.unsent_bytes < _MAX_UNSENT_BYTES or not self._open
 
-    def _messages(self, call: int) -> Iterator[bytes]:
-        while True:
-            with self._changed:
-                self._changed.wait_for(
-                    lambda: self._unsent or not self._open or self._calls != call
-                )
-                if not self._unsent or self._calls != call:
-                    return
-                sizes = itertools.accumulate(map(len, self._unsent))
-                fitting = itertools.takewhile(lambda size: size <= self._packed_bytes, sizes)
-                count = max(len(list(fitting)), 1)
-                message = b"".join(self._unsent[:count])
-                del self._unsent[:count]
-                self._unsent_bytes -= len(message)
+    def _start_rpc(self) -> None:
+        endpoint = self._endpoint
+        self._rpc = _Rpc(Handles(endpoint), endpoint.identity(), endpoint.credentials.metadata)
+        self._replies = endpoint.execute_stream(self._messages(self._rpc), self._rpc.metadata)
+
+    def _messages(self, rpc: _Rpc) -> Iterator[bytes]:
+        """The requests, which gRPC takes on a thread of its own."""
+        while (message := self._next_message(rpc)) is not None:
+            if message:
+                yield message
+
+    def _next_message(self, rpc: _Rpc) -> bytes | None:
+        """None at the end, and empty if a program had to be prepared first."""
+        with self._changed:
+            self._changed.wait_for(
+                lambda: rpc.ended or not self._open or self._backlog.next_ready()
+            )
+            rpc.retired = rpc.identity != self._endpoint.identity()
+            if rpc.ended or rpc.retired or not self._open:
+                return None
+            entries = self._backlog.take_message(rpc.handles, self._packed_bytes)
+            if entries:
                 self._changed.notify_all()
-            yield message
+                return b"".join(encode(tag, group) for tag, group in entries.items())
+            first = self._backlog.next_ready()
+        if first and first.prepared:
+            self._prepare(rpc, first, first.prepared)
+        return b""
 
-    def _read(self, replies: Iterator[bytes]) -> None:
+    def _prepare(self, rpc: _Rpc, first: Submission, call: PreparedCall) -> None:
+        """Gets the first program a handle. Failing that, it goes without one or fails."""
+        failure = None
+        try:
+            if rpc.handles.get(call.program, first.time_left(), call.needs_handle):
+                return
+        except Error as error:
+            failure = error.with_traceback(None)
+        except RuntimeError:  # The endpoint has been closed, and this stream with it.
+            return
+        with self._changed:
+            if rpc.ended or self._backlog.next_ready() is not first:
+                return
+            self._backlog.take_next()
+            if failure is None or not call.needs_handle:  # Any error then comes from the server.
+                first.do_without_handle(call)
+                self._backlog.put_first(first)
+                return
+            aborted = self._backlog.fail(first)
+            self._changed.notify_all()
+        first.done(failure)
+        _fail(aborted, _dependency_failed())
+
+    def _read(self) -> None:
         while True:
-            error = self._read_to_end(replies)
+            error, unanswered_did_not_run = self._read_to_end()
             with self._changed:
-                self._calls += 1
-                self._unsent.clear()
-                self._unsent_bytes = 0
-                self._changed.notify_all()
-                orphans = list(self._unanswered.values())
-                self._unanswered.clear()
-                goes_on = error.reason == _reasons.STREAM_EXPIRED and bool(orphans)
+                self._rpc.ended = True
+                goes_on = self._open = self._open and unanswered_did_not_run and bool(self._backlog)
                 if goes_on:
-                    orphans = self._requeue(orphans)
-                    message = "an earlier write that this call may need has failed"
-                    error = make_error(grpc.StatusCode.ABORTED, message, _reasons.DEPENDENCY_FAILED)
-                    replies = self._endpoint.execute_stream(self._messages(self._calls))
+                    orphans, error = self._backlog.restart(), _dependency_failed()
+                    self._start_rpc()
                 else:
-                    self._open = False
-            while orphans:
-                orphans.pop().done(error)
+                    orphans = self._backlog.take_all()
+                self._changed.notify_all()
+            _fail(orphans, error)
             if not goes_on:
                 return
 
-    def _read_to_end(self, replies: Iterator[bytes]) -> Error:
+    def _read_to_end(self) -> tuple[Error, bool]:
+        """Why the RPC ended, and whether a new one can take over its unanswered programs."""
+        endpoint = self._endpoint
         try:
-            for reply in replies:
+            for reply in self._replies:
                 self._deliver(program_pb2.ExecuteStreamResponse.FromString(reply))
         except grpc.RpcError as failure:
-            return from_rpc_error(failure, self._endpoint.name)
-        message = f"gemmd at {self._endpoint.name} ended the stream"
-        return make_error(grpc.StatusCode.UNAVAILABLE, message)
-
-    def _requeue(self, submissions: list[Submission]) -> list[Submission]:
-        """Returns those that may need a failed write, of which the new call would not know."""
-        needed, self._failures, self._failures_to_last_write = self._failures_to_last_write, 0, 0
-        aborted = []
-        aborted_write = False
-        for submission in submissions:
-            if submission.ordered and (submission.failures_seen < needed or aborted_write):
-                aborted.append(submission)
-                aborted_write |= submission.writes
-            else:
-                self._enqueue(submission)
-        return aborted
+            error = from_rpc_error(failure, endpoint.name)
+            if isinstance(error, UnauthenticatedError):
+                return error, endpoint.credentials.has_token_after(self._rpc.metadata)
+            return error, error.reason == _reasons.STREAM_EXPIRED
+        message = f"gemmd at {endpoint.name} ended the stream"
+        return make_error(grpc.StatusCode.UNAVAILABLE, message), self._rpc.retired
 
     def _deliver(self, reply: program_pb2.ExecuteStreamResponse) -> None:
         for result in reply.results:
-            submission = self._unanswered.pop(result.tag)
-            if not result.HasField("error"):
-                submission.done(result.response)
+            tags = range(result.tag, result.tag + max(result.calls, 1))
+            if result.HasField("error"):
+                for tag in tags:
+                    self._deliver_error(tag, _error_of(result.error))
                 continue
             with self._changed:
-                self._failures += 1
-                if submission.writes:
-                    self._failures_to_last_write = self._failures
-            submission.done(_error_of(result.error))
+                answered = [self._backlog.answered(tag, failed=False) for tag in tags]
+                if self._backlog.unsent_bytes:
+                    self._changed.notify_all()
+            for one, response in zip(answered, split(result.response, len(tags)), strict=True):
+                one.done(one.responses_in(response))
+
+    def _deliver_error(self, tag: int, error: Error) -> None:
+        with self._changed:
+            self._changed.notify_all()
+            submission = self._backlog.answered(tag, failed=True)
+            call, handle = submission.prepared, submission.handle
+            if call and handle and error.reason == _reasons.PROGRAM_NOT_FOUND:
+                self._rpc.handles.forget(call.program, handle)
+                submission.misses += 1
+                if submission.misses == MOST_MISSES and not call.needs_handle:
+                    submission.do_without_handle(call)
+                if submission.misses < MOST_MISSES or submission.ordinary:
+                    self._backlog.put_first(submission)
+                    return
+            aborted = self._backlog.fail(submission)
+        submission.done(error)
+        _fail(aborted, _dependency_failed())
+
+
+def _fail(submissions: list[Submission], error: Error) -> None:
+    submissions.reverse()
+    while submissions:
+        submissions.pop().done(error)
+
+
+def _dependency_failed() -> Error:
+    message = "an earlier write that this call may need has failed"
+    return make_error(grpc.StatusCode.ABORTED, message, _reasons.DEPENDENCY_FAILED)
 
 
 def _error_of(failure: program_pb2.ProgramError) -> Error:
-    reason = _reasons.name_of(failure.reason)
-    error = make_error(_CODES.get(failure.code, grpc.StatusCode.UNKNOWN), failure.message, reason)
+    code = _CODES.get(failure.code, grpc.StatusCode.UNKNOWN)
+    error = make_error(code, failure.message, _reasons.name_of(failure.reason))
     if failure.HasField("retry_delay"):
         error.retry_delay = failure.retry_delay.ToNanoseconds() / 1e9
     return error

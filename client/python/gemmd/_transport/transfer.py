@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterator
@@ -13,9 +14,10 @@ from gemmd._transport.endpoint import (
     BULK_CHANNELS,
     CONTROL_CHANNEL,
     Endpoint,
-    field_header,
     new_request_id,
 )
+from gemmd._transport.messages import field_header
+from gemmd._transport.workers import Workers
 from gemmd.v1 import buffer_pb2, call_pb2, matrix_pb2
 
 # grpcio copies each message twice while it holds the GIL. At this size the second copy comes
@@ -37,7 +39,7 @@ class Transfers:
         self._endpoint = endpoint
         self._chunk_bytes = chunk_bytes(max_message_bytes)
         self._progress = progress
-        self._pool = concurrent.futures.ThreadPoolExecutor(len(BULK_CHANNELS), "gemmd-transfer")
+        self._pool = Workers(len(BULK_CHANNELS), "gemmd-transfer")
 
     def upload(
         self, data: NDArray[np.uint8], buffer_id: str, offset: int, timeout: float | None
@@ -73,7 +75,7 @@ class Transfers:
         return data
 
     def close(self) -> None:
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        self._pool.close()
 
     def _for_each_chunk(
         self,
@@ -96,7 +98,9 @@ class Transfers:
         try:
             for start, channel in zip(range(0, data.size, step), itertools.cycle(BULK_CHANNELS)):
                 chunk = data[start : start + step]
-                sizes[self._pool.submit(move, start, chunk, channel)] = chunk.size
+                sizes[self._pool.submit(functools.partial(move, start, chunk, channel))] = (
+                    chunk.size
+                )
             with self._progress_bar(verb, data.size) as advance:
                 for future, size in sizes.items():
                     future.result()

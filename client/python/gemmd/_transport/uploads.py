@@ -1,6 +1,6 @@
 """Operands that are too large for a message, and go to whichever replica runs their call."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 from google.protobuf.message import Message
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from gemmd._buffer import Buffer
 from gemmd._transport.connection import Connection
+from gemmd._transport.messages import find
 from gemmd.v1 import buffer_pb2, matrix_pb2
 
 
@@ -36,14 +37,13 @@ class Upload:
     def forget(self, connection: Connection) -> None:
         self._copies.pop(connection, None)
 
+    def release(self) -> None:
+        self._copies.clear()
+
 
 def places_in(
     message: Message, uploads: Mapping[str, Upload]
-) -> Iterator[tuple[matrix_pb2.BufferRef, Upload]]:
+) -> list[tuple[matrix_pb2.BufferRef, Upload]]:
     """The references in `message` whose ids are keys of `uploads`."""
-    if isinstance(message, matrix_pb2.BufferRef) and message.id in uploads:
-        yield message, uploads[message.id]
-    for field, value in message.ListFields():
-        if field.message_type:
-            for child in value if field.is_repeated else (value,):
-                yield from places_in(child, uploads)
+    references = find(message, matrix_pb2.BufferRef) if uploads else ()
+    return [(one, uploads[one.id]) for one in references if one.id in uploads]

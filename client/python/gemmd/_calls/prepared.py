@@ -1,0 +1,208 @@
+"""A recording that is sent once, after which a call brings only its inputs."""
+
+import copy
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gemmd import _dtypes
+from gemmd._calls.arguments import Argument, as_stored
+from gemmd._calls.call import Call, Plan, arranged
+from gemmd._calls.recording import Recording, is_small
+from gemmd._calls.results import Results, set_destination
+from gemmd._calls.run import Run
+from gemmd._graph.operands import Operand
+from gemmd._graph.recorder import transpose_of
+from gemmd._graph.remote_array import Owner, RemoteArray
+from gemmd._graph.value import Slot, Value
+from gemmd._graph.view import OPEN, View
+from gemmd._transport.connection import Connection
+from gemmd._transport.messages import Responses, find
+from gemmd._transport.prepared import Preparation, PreparedCall
+from gemmd._transport.session import Session
+from gemmd._transport.uploads import Upload, places_in
+from gemmd.v1 import call_pb2, matrix_pb2, prepared_pb2, program_pb2
+
+_MOST_FORMS = 1024
+
+
+class _Form(NamedTuple):
+    """A call, less the elements of its inputs."""
+
+    plan: Plan
+    request: program_pb2.RunProgramRequest
+    uploads: dict[str, Upload]
+
+
+class Prepared:
+    """A recording as it is now, which gives `values`. Thread-safe.
+
+    It keeps neither the session nor the recording's operands alive.
+
+    A server's prepared program says where each result goes, and names the buffers of large
+    constants. The first depends on how many rows a call has, and the second on its replica, so one
+    recording may be prepared in a few variants.
+    """
+
+    def __init__(self, recording: Recording, values: Sequence[Value]) -> None:
+        self._inputs = [slot.view for slot in recording.inputs]
+        # Only an op can return something, so an input that is asked for is copied by one.
+        values = [
+            recording.convert(value, View.whole(value.dtype, value.shape))
+            if recording.slot_of(value) in recording.inputs
+            else value
+            for value in values
+        ]
+        self._results = Results(recording, values)
+        self._names = {slot: recording.name(slot) for slot in self._results.fetched}
+        self._request = prepared_pb2.PrepareProgramRequest()
+        recording.copy_ops_to(self._request)
+        for slot in recording.inputs:
+            rows, cols = slot.view.stored
+            self._request.inputs.add(
+                name=slot.output.name,
+                type=_dtypes.wire_type(slot.view.dtype),
+                rows=recording.fewest_open_rows if rows is OPEN else rows,
+                cols=cols,
+                batch_count=slot.view.batch_count,
+                open_rows=rows is OPEN,
+            )
+        self._footprint = recording.footprint.copy()
+        self._uploads = dict(recording.uploads)
+        self._variants: dict[Hashable, Preparation] = {}
+        self._forms: dict[Hashable, _Form] = {}
+
+    def check(self, session: Session) -> bool:
+        """Prepares it on one replica. Raises if it is wrong, and says whether it was kept."""
+        new_buffers = self._results.in_new_buffers(session, open_rows=1)
+        plan = Plan.of(self._results, new_buffers, self._footprint, self._uploads.values())
+
+        def attempt(connection: Connection, timeout: float | None) -> bool:
+            variant = self.variant(session, connection, new_buffers)
+            return connection.handles.get(variant, timeout, required=False) is not None
+
+        return session.run(plan.needs, attempt)
+
+    def call(
+        self,
+        session: Session,
+        client: Owner,
+        operands: Sequence[Operand],
+        *,
+        repeat: int = 1,
+        deferred: bool,
+        keep_alive: object,
+    ) -> Call:
+        """With `deferred`, the call runs after the caller may have changed the operands."""
+        small = [one for one in operands if type(one) is np.ndarray and is_small(session, one)]
+        key = None
+        if len(small) == len(operands):
+            # They go in row-major order, so their types and shapes decide all but their bytes.
+            key = (repeat, *[(one.dtype, one.shape) for one in small])
+            if form := self._forms.get(key):
+                payloads = [one.tobytes() for one in small]
+                return _PreparedRun(session, client, self, form, payloads, keep_alive)
+            operands = [np.asarray(one, order="C") for one in small]
+
+        recording = Recording(session, client, deferred)
+        form = self._form(recording, client, operands, repeat)
+        payloads = [_take_data(matrix) for matrix in form.request.inputs]
+        if key and not any(matrix.HasField("buffer") for matrix in form.request.inputs):
+            if len(self._forms) >= _MOST_FORMS:
+                self._forms.clear()
+            self._forms[key] = form
+        return _PreparedRun(session, client, self, form, payloads, (keep_alive, recording))
+
+    def variant(
+        self, session: Session, connection: Connection, new_buffers: frozenset[Slot]
+    ) -> Preparation:
+        """The program for that replica, which gets the large constants first."""
+        ids = [upload.on(connection, session.timeout).id for upload in self._uploads.values()]
+        key = (new_buffers, *ids)
+        if key not in self._variants:
+            request = copy.copy(self._request)
+            for reference, upload in places_in(request, self._uploads):
+                reference.id = upload.on(connection, session.timeout).id
+            for step in {slot.step for slot in self._names}:
+                outputs = {one.name: one for one in find(request.ops[step], matrix_pb2.Output)}
+                for slot, name in self._names.items():
+                    if slot.step == step:
+                        set_destination(outputs[name], slot, slot in new_buffers, session.lease)
+            self._variants.setdefault(key, Preparation(request))
+        return self._variants[key]
+
+    def _form(
+        self, recording: Recording, client: Owner, operands: Sequence[Operand], repeat: int
+    ) -> _Form:
+        """The inputs' `data` is left in the request, and their buffers in `recording`."""
+        session = recording.session
+        request = program_pb2.RunProgramRequest()
+        if repeat != 1:
+            request.repeat = repeat
+        if session.reproducible:
+            request.options.reproducible = True
+        recording.footprint = self._footprint.copy()
+        open_rows = 0
+        for view, given in zip(self._inputs, as_stored(self._inputs, operands), strict=True):
+            argument = (
+                _upright(session, client, given, recording.deferred)
+                if transpose_of(given)
+                else given
+            )
+            matrix = request.inputs.add()
+            recording.place_as_stored(argument, matrix)
+            if isinstance(argument, RemoteArray):
+                argument._view.describe(matrix)
+            if view.is_open:
+                open_rows = max(open_rows, argument.shape[-2])
+        new_buffers = self._results.in_new_buffers(session, open_rows)
+        uploads = (*self._uploads.values(), *recording.uploads.values())
+        plan = Plan.of(self._results, new_buffers, recording.footprint, uploads)
+        return _Form(plan, request, recording.uploads)
+
+
+class _PreparedRun(Call):
+    def __init__(
+        self,
+        session: Session,
+        client: Owner,
+        program: Prepared,
+        form: _Form,
+        payloads: Sequence[bytes],
+        operands: object,
+    ) -> None:
+        super().__init__(session, client, form.plan, operands)
+        self._program = program
+        self._form = form
+        self._payloads = payloads
+
+    def encode(self, connection: Connection) -> PreparedCall:
+        session, (plan, request, uploads) = self._session, self._form
+        if uploads:
+            request = copy.copy(request)
+            for reference, upload in places_in(request, uploads):
+                reference.id = upload.on(connection, session.timeout).id
+        variant = self._program.variant(session, connection, plan.new_buffers)
+        return PreparedCall(variant, request, self._payloads)
+
+    def _execute(
+        self, connection: Connection, timeout: float | None
+    ) -> tuple[Responses, call_pb2.CallStats]:
+        return connection.handles.run(self.encode(connection), self._request_id, timeout)
+
+
+def _upright(session: Session, client: Owner, view: Argument, deferred: bool) -> RemoteArray:
+    """A copy of a transposed view, as an input has no transpose. It is in order with the call."""
+    recording = Recording(session, client, deferred)
+    run = Run(
+        client, recording, [recording.convert(view, View.whole(view.dtype, view.shape), True)]
+    )
+    copied: RemoteArray = run.start(arranged).result() if deferred else arranged(run.wait())
+    return copied
+
+
+def _take_data(matrix: matrix_pb2.Matrix) -> bytes:
+    data = matrix.data
+    matrix.ClearField("data")
+    return data
