@@ -9,10 +9,12 @@ Example:
 generated gRPC stubs.
 """
 
+from gemmd._aio import Aio
 from gemmd._client import Client, connect
 from gemmd._errors import (
     AbortedError,
     DeadlineExceededError,
+    DownloadWarning,
     Error,
     FailedPreconditionError,
     InexactScalesWarning,
@@ -47,9 +49,11 @@ __version__ = "0.2.0"
 __all__ = [
     "AbortedError",
     "Activation",
+    "Aio",
     "Client",
     "CuteLayout",
     "DeadlineExceededError",
+    "DownloadWarning",
     "Error",
     "FailedPreconditionError",
     "Futures",

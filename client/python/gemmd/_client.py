@@ -3,22 +3,27 @@
 import functools
 import operator
 import os
+import threading
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from types import EllipsisType
 from typing import Any, Self
 
+import grpc
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from gemmd import _dtypes
+from gemmd._aio import Aio
 from gemmd._calls import resident
 from gemmd._calls.call import arranged
 from gemmd._calls.recording import Recording
 from gemmd._calls.run import Run
+from gemmd._errors import make_error
 from gemmd._futures import Futures
 from gemmd._graph.operands import Destination, Operand, as_tensor
 from gemmd._graph.quantized import Quantized
-from gemmd._graph.remote_array import RemoteArray
+from gemmd._graph.remote_array import RemoteArray, unwrapped
 from gemmd._graph.value import Value
 from gemmd._graph.view import Shape
 from gemmd._ops.operations import Operations
@@ -28,6 +33,7 @@ from gemmd._program import Program
 from gemmd._replay import Replays
 from gemmd._transport import catalog
 from gemmd._transport.addresses import Addresses
+from gemmd._transport.cancellation import shielded
 from gemmd._transport.connection import Connection
 from gemmd._transport.credentials import Credentials, File
 from gemmd._transport.fleet import Fleet
@@ -96,7 +102,17 @@ def connect(
     )
     connection = functools.partial(Connection, lease=lease, progress=progress)
     fleet = Fleet(addresses, credentials, connect_timeout, connection)
-    return Client(Session(fleet, lease, timeout, reproducible), Replays())
+    files = {"token_file": token_file, "tls_ca": tls_ca, "tls_cert": tls_cert, "tls_key": tls_key}
+    settings = {
+        "address": addresses.text,
+        "connect_timeout": connect_timeout,
+        "lease": lease,
+        "progress": progress,
+        "tls": credentials.channel is not None,
+        "tls_server_name": tls_server_name,
+        **{name: str(Path(file).absolute()) for name, file in files.items() if file},
+    }
+    return Client(Session(fleet, lease, timeout, reproducible), Replays(), settings)
 
 
 class Client(Operations[Any]):
@@ -104,11 +120,14 @@ class Client(Operations[Any]):
 
     An operation returns a NumPy array (a `Quantized` if it quantizes), a `RemoteArray` with
     `keep=True`, or its `out`.
+
+    A pickle of it holds the arguments of `connect`, but never a token.
     """
 
-    def __init__(self, session: Session, replays: Replays) -> None:
+    def __init__(self, session: Session, replays: Replays, settings: dict[str, Any]) -> None:
         self._session = session
         self._replays = replays
+        self._settings = settings  # The arguments of `connect` that may go into a pickle.
 
     @property
     def address(self) -> str:
@@ -118,15 +137,18 @@ class Client(Operations[Any]):
 
     def replicas(self) -> list["Client"]:
         """A client for each replica that answers. They share this one's connections."""
-        return [
-            Client(self._session.confined_to(one), self._replays)
-            for one in self._session.router.replicas()
-        ]
+        session = self._session
+        return [self._with(session.confined_to(one)) for one in session.router.replicas()]
 
     @property
     def futures(self) -> Futures:
         """The same operations without waiting, as in `gpu.futures.matmul(a, b).result()`."""
         return Futures(self._session, self, self._replays)
+
+    @property
+    def aio(self) -> Aio:
+        """The same methods for asyncio, as in `await gpu.aio.matmul(a, b)`."""
+        return Aio(self)
 
     @property
     def last_stats(self) -> call_pb2.CallStats | None:
@@ -142,12 +164,11 @@ class Client(Operations[Any]):
     ) -> "Client":
         """A client on the same connection, with other settings. See `connect`."""
         session = self._session
-        return Client(
+        return self._with(
             session.derive(
                 session.timeout if timeout is ... else timeout,
                 session.reproducible if reproducible is None else reproducible,
             ),
-            self._replays,
         )
 
     def info(self) -> service_pb2.GetServerInfoResponse:
@@ -220,19 +241,20 @@ class Client(Operations[Any]):
 
     def fetch(self, array: RemoteArray) -> NDArray[Any] | Quantized:
         """A copy in this process. Unlike `array.numpy()`, it leaves a quantized array quantized."""
-        return resident.fetch(self._session, self, array)
+        return resident.fetch(self._session, self, unwrapped(array))
 
     def publish(self, arrays: Mapping[str, RemoteArray]) -> None:
         """Names whole arrays in one atomic step, replacing any that had those names.
 
         They become read-only, can be had with `get` by other clients, and outlive this one.
         """
+        arrays = {name: unwrapped(array) for name, array in arrays.items()}
         request = buffer_pb2.PublishBuffersRequest()
         for name, array in arrays.items():
             if not array._view.is_whole:
                 raise ValueError(f"{name!r} is a view; publish a copy, such as `gpu.put(view)`")
             request.buffers.add(id=array.id, name=name)
-        catalog.publish(self._session, request)
+        shielded(catalog.publish, self._session, request)
         for name, array in arrays.items():
             array._buffer.mark_published(name)
 
@@ -250,7 +272,7 @@ class Client(Operations[Any]):
         if isinstance(array, str):
             reference.name = array
         else:
-            array._buffer.refer(reference)
+            unwrapped(array)._buffer.refer(reference)
         catalog.delete(self._session, reference)
 
     def buffers(self, name_prefix: str = "") -> list[buffer_pb2.Buffer]:
@@ -281,6 +303,25 @@ class Client(Operations[Any]):
     def __repr__(self) -> str:
         return f"Client({self.address!r})"
 
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        session = self._session
+        settings = {
+            **self._settings,
+            "timeout": session.timeout,
+            "reproducible": session.reproducible,
+        }
+        replica = self.address if session.router.only else ""
+        return _UnpickledClient, (settings, session.fleet.tenant, replica)
+
+    def _with(self, session: Session) -> "Client":
+        return Client(session, self._replays, self._settings)
+
     def _begin(self) -> Recording:
         return Recording(self._session, self)
 
@@ -295,6 +336,40 @@ class Client(Operations[Any]):
     ) -> Any:
         call = self._replays.call(self._session, self, operation, arguments, settings, False)
         return arranged(call.wait()) if call else operation(self, *arguments, **settings)
+
+
+class _UnpickledClient(Client):
+    """It connects at its first use, as an error while unpickling would hang a process pool."""
+
+    def __init__(self, settings: dict[str, Any], tenant: str, replica: str) -> None:
+        self._replays = Replays()
+        self._settings = settings
+        self._tenant = tenant
+        self._replica = replica
+        self._lock = threading.Lock()
+        self._connected: Session | None = None
+
+    @property
+    def _session(self) -> Session:  # type: ignore[override]
+        with self._lock:
+            self._connected = self._connected or self._connect()
+            return self._connected
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _UnpickledClient, (self._settings, self._tenant, self._replica)
+
+    def _connect(self) -> Session:
+        client = connect(**self._settings)
+        if (tenant := client._session.fleet.tenant) != self._tenant:
+            raise make_error(
+                grpc.StatusCode.UNAUTHENTICATED,
+                f"the pickled client was tenant {self._tenant!r}, but this process is {tenant!r}; "
+                "a pickle holds no token, so use token_file or set GEMMD_TOKEN here",
+            )
+        for candidate in client.replicas() if self._replica else [client]:
+            if self._replica in ("", candidate.address):
+                return candidate._session
+        raise make_error(grpc.StatusCode.UNAVAILABLE, f"gemmd at {self._replica} is unavailable")
 
 
 def _as_shape(shape: int | Sequence[int]) -> Shape:

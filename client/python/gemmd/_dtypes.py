@@ -68,9 +68,9 @@ def is_integer(dtype: DType) -> bool:
 
 def holds_kind(dtype: DType, other: DType) -> bool:
     """Whether numbers of the `other` type lose no fraction or imaginary part in `dtype`."""
-    if other.kind not in "biufc":
+    if other.kind not in "biufc" and other not in _EXTENSION_FLOATS:
         return False
-    return is_integer(other) or dtype.kind == "c" or (other.kind == "f" and not is_integer(dtype))
+    return is_integer(other) or dtype.kind == "c" or (other.kind != "c" and not is_integer(dtype))
 
 
 @functools.cache

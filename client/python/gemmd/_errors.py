@@ -92,6 +92,10 @@ class InexactScalesWarning(UserWarning):
     count: int = 0
 
 
+class DownloadWarning(UserWarning):
+    """A NumPy function or a comparison had to download a large array. Each warns only once."""
+
+
 _TYPES: dict[grpc.StatusCode, type[Error]] = {
     grpc.StatusCode.INVALID_ARGUMENT: InvalidArgumentError,
     grpc.StatusCode.OUT_OF_RANGE: OutOfRangeError,
@@ -131,10 +135,10 @@ def from_rpc_error(failure: grpc.RpcError, address: str) -> Error:
 
 
 def warn(warning: Warning) -> None:
-    """Blames the line that called into this package."""
+    """Blames the line that called into this package, or into NumPy on the way."""
     frames = traceback.walk_stack(inspect.currentframe())
     modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
-    own_frames = itertools.takewhile(lambda name: name.startswith("gemmd."), modules)
+    own_frames = itertools.takewhile(lambda name: name.startswith(("gemmd.", "numpy.")), modules)
     warnings.warn(warning, stacklevel=len(list(own_frames)) + 1)
 
 

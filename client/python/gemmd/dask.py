@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 import gemmd
 from gemmd import _dtypes, _reasons, _tiling
 from gemmd._calls import resident
+from gemmd._graph.host import as_numpy
 
 __all__ = ["matmul"]
 
@@ -139,7 +140,7 @@ def _accumulate(
     lefts: list[NDArray[Any]],
     rights: list[NDArray[Any]],
 ) -> NDArray[Any]:
-    for left, right in zip(lefts, rights, strict=True):
+    for left, right in zip(map(as_numpy, lefts), map(as_numpy, rights), strict=True):
         depth = len(right)
         missing = len(b) - depth  # Only the last panel can be shallower.
         resident.overwrite(

@@ -2,12 +2,15 @@
 
 import abc
 import math
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, ClassVar, Protocol, Self
 
+import numpy as np
 from numpy.typing import DTypeLike
 
-from gemmd._dtypes import DType
+from gemmd._dtypes import TO_WIRE, DType
+from gemmd._graph import downloads, numpy_products
 from gemmd._graph.view import OPEN, Index, Shape, View
 
 
@@ -27,10 +30,26 @@ class Operators(Protocol):
     def convert(self, x: Any, dtype: Any = ..., /, *, keep: bool = ..., out: Any = ...) -> Any: ...
 
 
+# The ufuncs that are operators, by the name that those have in Python, and in reflection.
+_OPERATORS = {
+    np.matmul: ("__matmul__", "__rmatmul__"),
+    np.add: ("__add__", "__radd__"),
+    np.subtract: ("__sub__", "__rsub__"),
+    np.multiply: ("__mul__", "__rmul__"),
+    np.divide: ("__truediv__", "__rtruediv__"),
+    np.equal: ("__eq__", "__eq__"),
+    np.not_equal: ("__ne__", "__ne__"),
+    np.less: ("__lt__", "__gt__"),
+    np.less_equal: ("__le__", "__ge__"),
+    np.greater: ("__gt__", "__lt__"),
+    np.greater_equal: ("__ge__", "__le__"),
+}
+
+
 class Array(abc.ABC):
     """What `RemoteArray` and `Value` share. Transposes and slices are views; they copy nothing."""
 
-    __array_ufunc__ = None  # Makes `ndarray @ array` call `__rmatmul__`.
+    __hash__ = object.__hash__  # Although `==` compares elements.
 
     _resident: ClassVar[bool]  # Whether it is in a buffer, as the results of its operators will be.
 
@@ -135,6 +154,55 @@ class Array(abc.ABC):
     def __neg__(self) -> Self:
         return self * -1
 
+    def __eq__(self, other: object) -> Any:
+        return self._compare("==", operator.eq, other)
+
+    def __ne__(self, other: object) -> Any:
+        return self._compare("!=", operator.ne, other)
+
+    def __lt__(self, other: object) -> Any:
+        return self._compare("<", operator.lt, other)
+
+    def __le__(self, other: object) -> Any:
+        return self._compare("<=", operator.le, other)
+
+    def __gt__(self, other: object) -> Any:
+        return self._compare(">", operator.gt, other)
+
+    def __ge__(self, other: object) -> Any:
+        return self._compare(">=", operator.ge, other)
+
+    def __contains__(self, other: object) -> bool:
+        return bool(self._compare("in", operator.contains, other))
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **settings: Any) -> Any:
+        if ufunc not in _OPERATORS or method != "__call__" or settings:
+            return NotImplemented
+        reflected = inputs[0] is not self
+        return getattr(self, _OPERATORS[ufunc][reflected])(inputs[not reflected])
+
+    def __array_function__(
+        self,
+        function: Callable[..., Any],
+        types: Collection[type],
+        arguments: tuple[Any, ...],
+        settings: dict[str, Any],
+    ) -> Any:
+        """Products run on the server. NumPy computes anything else, and downloads what it reads."""
+        factors = numpy_products.factors(function, arguments, settings)
+        if factors and all(map(_is_operand, factors)):
+            arrays = [one for one in factors if isinstance(one, Array)]
+            return min(arrays, key=lambda one: one._resident)._owner.matmul(*factors)
+        others = tuple(kind for kind in types if not issubclass(kind, Array))
+        with downloads.caused_by(f"{function.__module__}.{function.__name__}"):
+            return np.empty(0).__array_function__(function, others, arguments, settings)
+
+    def _compare(self, symbol: str, compare: Callable[[Any, Any], Any], other: object) -> Any:
+        with downloads.caused_by(f"`{symbol}`"):
+            return compare(
+                np.asarray(self), np.asarray(other) if isinstance(other, Array) else other
+            )
+
     def _known(self, length: int) -> int:
         if length is OPEN:
             raise TypeError(f"the size of a value of shape {self.shape} is not known until a call")
@@ -148,3 +216,9 @@ class Array(abc.ABC):
         if self._resident and isinstance(y, Array) and not y._resident:
             return NotImplemented  # type: ignore[no-any-return]  # The value's program records it.
         return operation(x, y, keep=self._resident)
+
+
+def _is_operand(factor: object) -> bool:
+    if isinstance(factor, Array):
+        return factor._view.is_matrix
+    return type(factor) is np.ndarray and factor.dtype in TO_WIRE

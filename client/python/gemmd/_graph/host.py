@@ -22,6 +22,8 @@ def as_numpy(value: object) -> NDArray[Any]:
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
         tensor = value.detach().cpu().resolve_conj().resolve_neg()
+        if type(tensor) is not torch.Tensor:  # It may have no memory of its own.
+            tensor = tensor.clone()
         dtype = _BY_TORCH_NAME.get(str(tensor.dtype))
         if dtype is None:
             return np.asarray(tensor.numpy())
@@ -29,7 +31,33 @@ def as_numpy(value: object) -> NDArray[Any]:
         return np.asarray(bits.numpy()).view(dtype)
     if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
         return np.from_dlpack(value)
-    return np.asarray(value)
+    check_plain(value)
+    array = np.asarray(value)
+    if array.dtype == object and not array.ndim and not isinstance(value, int | np.ndarray):
+        hint = "; if it is sparse, pass its .toarray()" if hasattr(value, "toarray") else ""
+        raise TypeError(f"a {_name_of(type(value))} is not an array that gemmd can read{hint}")
+    return array
+
+
+def check_plain(value: object) -> None:
+    """Refuses NumPy arrays that are more than their elements: those with masks or units, say."""
+    entries = value if isinstance(value, list | tuple) else (value,)
+    kinds = set(map(type, entries))
+    for kind in kinds:
+        if issubclass(kind, np.ndarray) and (
+            kind.__array_ufunc__ is not np.ndarray.__array_ufunc__ or hasattr(kind, "mask")
+        ):
+            raise TypeError(
+                f"a {_name_of(kind)} is more than its elements, and gemmd would drop the rest; "
+                "pass a plain array"
+            )
+    if kinds & {list, tuple}:
+        for entry in entries:
+            check_plain(entry)
+
+
+def _name_of(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
 
 
 def unpack_fp4(packed: ArrayLike) -> NDArray[Any]:

@@ -10,7 +10,7 @@ from gemmd import _dtypes
 from gemmd._graph import host
 from gemmd._graph.array import Array
 from gemmd._graph.quantized import Quantized
-from gemmd._graph.remote_array import RemoteArray
+from gemmd._graph.remote_array import RemoteArray, unwrapped
 from gemmd._graph.view import Shape
 
 
@@ -28,7 +28,8 @@ _Tensor = TypeVar("_Tensor", bound=Tensor)
 def as_tensor(operand: Operand) -> Tensor:
     if type(operand) is np.ndarray or isinstance(operand, Array | Quantized):
         return operand
-    return host.as_numpy(operand)
+    operand = unwrapped(operand)
+    return operand if isinstance(operand, RemoteArray) else host.as_numpy(operand)
 
 
 def as_plain(name: str, operand: Operand) -> NDArray[Any] | Array:

@@ -18,6 +18,7 @@ from gemmd import _dtypes, _reasons
 from gemmd._buffer import Buffer
 from gemmd._errors import make_error
 from gemmd._graph.array import Operators
+from gemmd._graph.host import check_plain
 from gemmd._graph.operands import Destination, Tensor
 from gemmd._graph.quantized import Quantized, parts
 from gemmd._graph.remote_array import RemoteArray
@@ -203,6 +204,7 @@ class Recorder(abc.ABC):
             return
         if not isinstance(out, np.ndarray | RemoteArray):
             raise TypeError(f"out must be a NumPy array or a RemoteArray, not {type(out).__name__}")
+        check_plain(out)
         if slot.keep:
             raise ValueError("pass keep or out, not both")
         dtype = _dtypes.native(out.dtype)

@@ -1,20 +1,27 @@
 """Arrays in buffers on the server."""
 
-from typing import Any, Protocol, Self
+from collections.abc import Callable
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from gemmd._buffer import Buffer
+from gemmd._dtypes import holds_kind
+from gemmd._graph import downloads
 from gemmd._graph.array import Array, Operators
 from gemmd._graph.host import as_numpy
-from gemmd._graph.view import Index, View
+from gemmd._graph.view import Index, View, broadcast
+
+_T = TypeVar("_T")
 
 
 class Owner(Operators, Protocol):
     """What a `RemoteArray` needs of its client."""
 
     def dequantize(self, q: Any, /) -> Any: ...
+
+    def put(self, array: Any, /) -> Any: ...
 
     def fetch(self, array: "RemoteArray", /) -> Any: ...
 
@@ -49,10 +56,31 @@ class RemoteArray(Array):
             return np.asarray(self._owner.dequantize(self))
         return np.asarray(self._owner.fetch(self))
 
+    def copy(self) -> Self:
+        """A new, unnamed array on the server with the same values."""
+        on_server = self._view.is_matrix and not self.quantized
+        result: Self = self._owner.put(self if on_server else self._owner.fetch(self))
+        return result
+
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise ValueError("an array on the server cannot be read without a copy")
-        return np.asarray(self.numpy(), dtype)
+        values, shared = downloads.download(self, self.numpy)
+        return np.array(values, dtype, copy=True if copy and shared else None)
+
+    def __copy__(self) -> Self:
+        return self.copy()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.copy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not self.name:
+            raise TypeError(
+                "an unnamed RemoteArray belongs to its process and cannot be pickled; "
+                "publish it under a name, or pickle its .numpy()"
+            )
+        return type(self), (self._owner, self._buffer, self._view)
 
     def __float__(self) -> float:
         return float(self.numpy().item())
@@ -60,25 +88,30 @@ class RemoteArray(Array):
     def __setitem__(self, index: Index, values: object) -> None:
         target = self[index]
         if not isinstance(values, Array):
-            values = np.broadcast_to(as_numpy(values).astype(self.dtype), target.shape)
+            values = as_numpy(values).astype(self.dtype)
         elif isinstance(values, RemoteArray) and values._is(target):
             return  # The second half of `x[i] += y`.
-        self._owner.convert(values, out=target)
+        self._owner.convert(target._apart_from(target._stretched(values)), out=target)
 
     def __iadd__(self, other: object) -> Self:
-        self._owner.add(self, other, out=self)
-        return self
+        return self._update(self._owner.add, other)
 
     def __isub__(self, other: object) -> Self:
-        self._owner.subtract(self, other, out=self)
-        return self
+        return self._update(self._owner.subtract, other)
 
     def __imul__(self, other: object) -> Self:
-        self._owner.multiply(self, other, out=self)
-        return self
+        return self._update(self._owner.multiply, other)
 
     def __itruediv__(self, other: object) -> Self:
-        self._owner.divide(self, other, out=self)
+        return self._update(self._owner.divide, other)
+
+    def __imatmul__(self, other: object) -> Self:
+        product = self._owner.matmul(self, other, keep=True)  # It cannot overwrite its operand.
+        if product.shape != self.shape:
+            raise ValueError(f"@= cannot put a product of shape {product.shape} in {self.shape}")
+        if not holds_kind(self.dtype, product.dtype):
+            raise TypeError(f"@= cannot put a {product.dtype} product in {self.dtype}")
+        self._owner.convert(product, out=self)
         return self
 
     def __repr__(self) -> str:
@@ -88,5 +121,36 @@ class RemoteArray(Array):
     def _is(self, other: "RemoteArray") -> bool:
         return self._buffer is other._buffer and self._view == other._view
 
+    def _update(self, operation: Callable[..., object], other: object) -> Self:
+        operation(self, self._apart_from(other), out=self)
+        return self
+
+    def _apart_from(self, source: object) -> object:
+        """`source`, or a copy of it if writing this array would change it while it is read."""
+        if isinstance(source, RemoteArray) and source._buffer is self._buffer:
+            clashes = source._view != self._view and source._view.overlaps(self._view)
+            return source.copy() if clashes else source
+        return source
+
+    def _stretched(self, values: Any) -> Any:
+        """`values` in this array's shape, by the rules of NumPy's assignment."""
+        while values.ndim > self.ndim and len(values) == 1:
+            values = values[0]
+        if broadcast(values.shape, self.shape) != self.shape:
+            raise ValueError(f"cannot assign values of shape {values.shape} to {self.shape}")
+        if not isinstance(values, Array):
+            return np.broadcast_to(values, self.shape)
+        # Only elementwise ops broadcast on the server, and subtracting zero changes no value. A
+        # column of zeros and then a row are far less to send than a matrix.
+        for zeros in ((*self.shape[:-1], 1)[: self.ndim], self.shape[-1:]):
+            if broadcast(values.shape, zeros) != values.shape:
+                values = values - np.zeros(zeros, np.int8)
+        return values
+
     def _viewed(self, view: View) -> Self:
         return type(self)(self._owner, self._buffer, view)
+
+
+def unwrapped(array: _T) -> _T:
+    """The `RemoteArray` behind the `weight` of an offloaded layer. Anything else is as it was."""
+    return getattr(array, "_remote_array", array)

@@ -135,6 +135,12 @@ class View(NamedTuple):
             view = view._replace(shape=(rows, cols)).swapped()
         return view._replace(shape=shape)
 
+    def overlaps(self, other: "View") -> bool:
+        """Whether two views of one stored array have an element in common."""
+        a, b = (view.swapped() if view.transposed else view for view in (self, other))
+        rows_meet = max(a.row, b.row) < min(a.row + a.rows, b.row + b.rows)
+        return rows_meet and max(a.col, b.col) < min(a.col + a.cols, b.col + b.cols)
+
     def closed(self, stored_rows: int, stored_cols: int) -> "View":
         """With its open lengths taken from the shape that is stored."""
         stored = stored_rows, stored_cols

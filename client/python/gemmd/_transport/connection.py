@@ -1,5 +1,6 @@
 """What a client holds for one replica: channels, threads and buffers."""
 
+import functools
 import threading
 from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple
@@ -9,6 +10,7 @@ from google.protobuf.duration_pb2 import Duration
 from gemmd import _reasons
 from gemmd._buffer import Buffer
 from gemmd._errors import ResourceExhaustedError
+from gemmd._transport.cancellation import shielded
 from gemmd._transport.endpoint import Endpoint, new_request_id
 from gemmd._transport.leases import Leases
 from gemmd._transport.prepared import Handles
@@ -51,9 +53,10 @@ class Connection:
         """The caller must `adopt` the new buffer."""
         set_lease(request.lease, self._lease, temporary)
         request.options.request_id = new_request_id()
-        return self.allocating(
+        call = functools.partial(
             self.endpoint.call, request, buffer_pb2.CreateBufferResponse, timeout
         )
+        return shielded(self.allocating, call)
 
     def adopt(self, buffer_id: str) -> Buffer:
         """Keeps a new buffer alive, until the result is collected."""

@@ -1,5 +1,6 @@
 """The gRPC connections to one address."""
 
+import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -10,7 +11,7 @@ from google.protobuf.message import Message
 
 from gemmd import _reasons
 from gemmd._errors import Error, NotFoundError, UnauthenticatedError, from_rpc_error
-from gemmd._transport import proxies
+from gemmd._transport import cancellation, proxies
 from gemmd._transport.addresses import Target
 from gemmd._transport.credentials import Credentials, Metadata
 from gemmd._transport.retries import Retries, is_transient
@@ -134,6 +135,8 @@ class Endpoint:
     ) -> bytes:
         call, metadata = self._channel(channel).method(method), self.credentials.metadata
         try:
+            if scope := cancellation.current():
+                return scope.wait_for(functools.partial(call.future, request, timeout, metadata))
             return call(request, timeout, metadata)
         except grpc.RpcError as failure:
             errors = [from_rpc_error(failure, self.name)]

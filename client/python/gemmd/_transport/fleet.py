@@ -54,6 +54,7 @@ class Fleet:
     Attributes:
         several: Whether calls have ever had more than one way to go.
         limits: The lowest of any replica's, for those that a client looks at.
+        tenant: The caller's, as of the latest answer.
         futures: Those that are in flight.
         finishers: Run the parts of futures that block, so that the streams keep moving.
     """
@@ -68,6 +69,7 @@ class Fleet:
         self.address = addresses.text
         self.several = False
         self.limits = service_pb2.Limits()
+        self.tenant = ""
         self.futures = Pending()
         self.finishers = Workers(_FINISHERS, "gemmd-finish")
         self._addresses = addresses
@@ -232,7 +234,7 @@ class Fleet:
         door.error = answer if isinstance(answer, Error) else None
         if not isinstance(answer, Error):
             door.connection = door.connection or self._connect(door.endpoint, answer.limits)
-            door.instance = answer.instance_id
+            door.instance, self.tenant = answer.instance_id, answer.tenant
             door.answered_at = time.monotonic()
             self.limits = _lowest(self.limits if self._holders else answer.limits, answer.limits)
             if door.instance not in self._holders:

@@ -1,5 +1,6 @@
 """Moves bytes to and from buffers, in parallel chunks."""
 
+import collections
 import concurrent.futures
 import contextlib
 import functools
@@ -94,19 +95,22 @@ class Transfers:
                 )
             return
         self._endpoint.check_usable()
-        sizes: dict[concurrent.futures.Future[None], int] = {}
+        # No other variable holds a future. With its exception that would form a cycle, and keep the
+        # callers' arrays on the server until the next garbage collection.
+        moves: collections.deque[concurrent.futures.Future[None]] = collections.deque()
+        starts = range(0, data.size, step)
         try:
-            for start, channel in zip(range(0, data.size, step), itertools.cycle(BULK_CHANNELS)):
+            for start, channel in zip(starts, itertools.cycle(BULK_CHANNELS)):
                 chunk = data[start : start + step]
-                sizes[self._pool.submit(functools.partial(move, start, chunk, channel))] = (
-                    chunk.size
-                )
+                moves.append(self._pool.submit(functools.partial(move, start, chunk, channel)))
             with self._progress_bar(verb, data.size) as advance:
-                for future, size in sizes.items():
-                    future.result()
-                    advance(size)
+                for start in starts:
+                    moves[0].result()
+                    moves.popleft()
+                    advance(min(step, data.size - start))
         except BaseException:
-            concurrent.futures.wait([future for future in sizes if not future.cancel()])
+            concurrent.futures.wait([future for future in moves if not future.cancel()])
+            moves.clear()
             raise
 
     @contextlib.contextmanager
