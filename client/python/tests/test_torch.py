@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 import gemmd
 import gemmd.torch
+from gemmd.torch._tensors import current_client
 from servers import Server, eventually
 
 OPERATORS = torch.ops.gemmd
@@ -107,6 +108,7 @@ def test_operators_pass_opcheck():
         (OPERATORS.scaled_matmul, (int8, int8, leaf(4, 1), leaf(), leaf(4), torch.bfloat16)),
         (OPERATORS.add_rms_norm, (leaf(3, 8), leaf(3, 8), leaf(8), 1e-6)),
         (OPERATORS.add_rms_norm_, (torch.randn(3, 8), torch.randn(3, 8), torch.randn(8), 1e-6)),
+        (OPERATORS.remote_linear, (leaf(3, 4), layer._weights.handle, 5, layer.bias, True)),
         (OPERATORS.resident_linear, (leaf(3, 4), layer._weights.number, 5, layer.bias, True)),
     ]:
         torch.library.opcheck(operator, arguments)
@@ -132,6 +134,37 @@ def test_everything_compiles_into_one_graph(training):
             assert_close(compiled(*inputs), block(*inputs))
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: gemmd.torch.matmul(x, torch.ones(4, 4)),
+        lambda x: OPERATORS.linear(torch.ones(4, 4), x),
+        lambda x: gemmd.torch.scaled_matmul(fp8(4, 4), fp8(4, 4), x[:, :1], torch.ones(())),
+        lambda x: gemmd.torch.add_rms_norm(x, x, torch.ones(4))[0],
+        lambda x: gemmd.torch.RemoteLinear(current_client().put([[1.0] * 4]))(x[0]),
+    ],
+)
+def test_forward_mode_gradients_are_refused_rather_than_zero(function):
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(function, (torch.ones(4, 4),), (torch.ones(4, 4),))
+
+
+@pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_autocast_gives_the_types_of_local_products(narrow, dtype):
+    local, x = nn.Linear(4, 4, dtype=dtype), leaf(3, 4, dtype=dtype)
+    remote = gemmd.torch.offload(local)
+    for ours, theirs in [
+        (remote, local),
+        (lambda x: gemmd.torch.matmul(x, x.T), lambda x: x @ x.T),
+        (lambda x: gemmd.torch.linear(x, local.weight, local.bias), local),
+    ]:
+        with torch.autocast("cpu", narrow):
+            results = ours(x), theirs(x)
+        assert_close(*results, rtol=0.02, atol=0.05)
+        assert_close(*(torch.autograd.grad(y.sum(), x) for y in results), rtol=0.02, atol=0.05)
+
+
 def test_an_offloaded_model_agrees_and_frees_its_weights(gpu):
     first, tied = nn.Linear(8, 8), nn.Linear(8, 8, bias=False)
     tied.weight = first.weight
@@ -146,6 +179,7 @@ def test_an_offloaded_model_agrees_and_frees_its_weights(gpu):
     eventually(lambda: {buffer.id for buffer in gpu.buffers()} <= before)
 
 
+@pytest.mark.filterwarnings("ignore::gemmd.torch.OffloadWarning")
 @torch.no_grad()
 def test_pytorchs_fused_encoder_can_be_offloaded():
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval()

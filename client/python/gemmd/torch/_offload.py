@@ -1,134 +1,136 @@
-"""Linear layers whose weights live on the server."""
+"""Moving a model's linear layers to the server, and back."""
 
-import itertools
-import weakref
-from typing import Any, Self, TypeVar, cast
+import collections
+import sys
+import warnings
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 import gemmd
-from gemmd.torch._operators import apply_linear, bias_gradient
+from gemmd.torch._linear import Origin, RemoteLinear
 from gemmd.torch._tensors import current_client
+from gemmd.torch._weights import Weights
 
 _Module = TypeVar("_Module", bound=nn.Module)
+_NAMES_SHOWN = 3
 
 
-class _Weights:
-    """Resident weights under a number, since an operator's arguments cannot be Python objects."""
+class OffloadWarning(UserWarning):
+    """`offload` left some matrices in this process.
 
-    _numbers = itertools.count()
-    by_number: "weakref.WeakValueDictionary[int, _Weights]" = weakref.WeakValueDictionary()
-
-    def __init__(self, array: gemmd.RemoteArray) -> None:
-        self.array = array
-        self.number = next(self._numbers)
-        self.by_number[self.number] = self
-
-    def __deepcopy__(self, memo: object) -> Self:
-        return self  # They are frozen, so copies of a model share them.
-
-
-class RemoteLinear(nn.Module):
-    """`nn.Linear` with frozen weights on the server. Gradients reach its input and its bias.
-
-    Args:
-        weight: out_features x in_features, perhaps quantized, such as `gpu.get("layer0")`.
-        bias: Stays in this process.
+    Attributes:
+        layers: Why each stayed, by the name of its module.
     """
 
-    def __init__(self, weight: gemmd.RemoteArray, bias: Tensor | None = None) -> None:
-        super().__init__()
-        if weight.ndim != 2:
-            raise ValueError(f"weight has shape {weight.shape}; it must be a matrix")
-        self.out_features, self.in_features = weight.shape
-        self.bias = bias if bias is None or isinstance(bias, nn.Parameter) else nn.Parameter(bias)
-        self._weights = _Weights(weight)
-
-    @property
-    def weight(self) -> gemmd.RemoteArray:
-        """The weights on the server."""
-        return self._weights.array
-
-    def forward(self, x: Tensor) -> Tensor:
-        """`x @ weight.T + bias`, in the type of `x`."""
-        return _resident_linear(x, self._weights.number, self.out_features, self.bias, True)  # type: ignore[no-any-return]
-
-    def extra_repr(self) -> str:
-        """What `print(model)` shows."""
-        return f"weight={self.weight}, bias={self.bias is not None}"
+    layers: Mapping[str, str] = {}
 
 
 def offload(
     model: _Module, client: gemmd.Client | None = None, *, quantize: gemmd.Recipe | None = None
 ) -> _Module:
-    """Moves the weights of every `nn.Linear` in `model` to the server, and returns the model.
+    """Moves the weights of the linear layers in `model` to the server, and returns the model.
 
-    Each such layer is replaced in place by a `RemoteLinear`; subclasses of `nn.Linear` stay, as
-    they may compute something else. If an upload fails, the model is unchanged. The weights are
-    deleted from the server with the last layer that uses them.
+    Each `nn.Linear`, and each `Conv1D` of Hugging Face's, is replaced in place by a `RemoteLinear`.
+    Subclasses and layers with hooks stay, as they may compute something else. If some of the layers
+    are frozen, the others stay too, so that they go on training. An `OffloadWarning` says what has
+    stayed. If an upload fails, the model is unchanged. The weights are deleted from the server with
+    the last layer that uses them.
 
     Args:
-        model: The model. If it is itself an `nn.Linear`, its replacement is returned.
+        model: The model. If it is itself such a layer, its replacement is returned.
         client: The server. The default is the one that the operators use.
         quantize: Stores the weights in this recipe, with blocks along the input features.
     """
     client = client or current_client()
-    arrays: dict[int, gemmd.RemoteArray] = {}  # Tied weights go up once.
-    layers: dict[nn.Module, RemoteLinear] = {}
-    for module in model.modules():
-        if type(module) is nn.Linear:
-            weight = module.weight
-            if id(weight) not in arrays:
-                arrays[id(weight)] = (
-                    client.quantize(weight, quantize, keep=True) if quantize else client.put(weight)
-                )
-            layers[module] = RemoteLinear(arrays[id(weight)], module.bias).train(module.training)
-
-    for path, module in list(model.named_modules(remove_duplicate=False)):
-        if path and module in layers:
-            model.set_submodule(path, layers[module])
-        _disable_fused_path(module)
-    return layers.get(model, model)  # type: ignore[return-value]
-
-
-def _disable_fused_path(module: nn.Module) -> None:
-    """PyTorch's encoder has an inference kernel that reads its layers' weights directly."""
-    if isinstance(module, nn.TransformerEncoderLayer):
-        module.activation_relu_or_gelu = 0
-    elif isinstance(module, nn.TransformerEncoder):
-        module.use_nested_tensor = False
+    moving, staying = _sort_out(model)
+    local = {
+        parameter
+        for module in model.modules()
+        if module not in moving
+        for parameter in module.parameters(recurse=False)
+    }
+    uploaded: dict[tuple[nn.Parameter, bool], Weights] = {}  # Tied weights go up once.
+    replacements: dict[nn.Module, nn.Module] = {}
+    for layer in moving:
+        weight, transposed = layer.get_parameter("weight"), type(layer) is not nn.Linear
+        if (weight, transposed) not in uploaded:
+            matrix = weight.T if transposed else weight
+            uploaded[weight, transposed] = Weights.upload(client, matrix, quantize)
+        origin = Origin(layer, transposed, weight in local, quantize)
+        replacements[layer] = RemoteLinear._replacing(layer, uploaded[weight, transposed], origin)
+    if staying:
+        warnings.warn(_report(len(moving), staying), stacklevel=2)
+    return _replace(model, replacements)
 
 
-@torch.library.custom_op("gemmd::resident_linear", mutates_args=())
-def _resident_linear(
-    x: Tensor, weights: int, out_features: int, bias: Tensor | None, transpose: bool
-) -> Tensor:
-    found = _Weights.by_number.get(weights)
-    if found is None:
-        raise RuntimeError("the weights of this RemoteLinear were deleted with the layer")
-    array = found.array
-    return apply_linear(
-        cast("gemmd.Client", array._owner), x, array.T if transpose else array.conj(), bias
+def restore(model: _Module) -> _Module:
+    """Undoes `offload`: downloads the weights, and puts local layers back in place.
+
+    Weights that were quantized come back with their rounding. If a download fails, the model is
+    unchanged. If `model` is itself a `RemoteLinear`, its replacement is returned.
+    """
+    downloaded: dict[Weights, nn.Parameter] = {}  # Tied weights come down once.
+    replacements = {
+        module: module._as_local(downloaded)
+        for module in model.modules()
+        if isinstance(module, RemoteLinear)
+    }
+    return _replace(model, replacements)
+
+
+def _sort_out(model: nn.Module) -> tuple[dict[nn.Module, str], dict[str, str]]:
+    """The layers that can move, with their names; and the names of those that stay, with why."""
+    conv1d = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
+    candidates, staying = {}, {}
+    for name, module in model.named_modules():
+        own = dict(module.named_parameters(recurse=False))
+        if type(module) not in (nn.Linear, conv1d):
+            has_matrix = any(one.dim() > 1 for one in own.values() if not nn.parameter.is_lazy(one))
+            if has_matrix and not isinstance(module, nn.Embedding):
+                staying[name] = f"of type {type(module).__name__}"
+        elif _is_customized(module):
+            staying[name] = "with hooks or a computed weight"
+        else:
+            candidates[module] = name
+    frozen = {
+        layer: name
+        for layer, name in candidates.items()
+        if not layer.get_parameter("weight").requires_grad
+    }
+    if not frozen and not any(isinstance(module, RemoteLinear) for module in model.modules()):
+        return candidates, staying
+    staying |= {name: "being trained" for layer, name in candidates.items() if layer not in frozen}
+    return frozen, staying
+
+
+def _is_customized(layer: nn.Module) -> bool:
+    state = vars(layer)
+    return (
+        "forward" in state
+        or type(layer._parameters.get("weight")) is not nn.Parameter
+        or layer._parameters.keys() != {"weight", "bias"}
+        or bool(layer._buffers or layer._modules)
+        or any(hooks for name, hooks in state.items() if name.endswith("_hooks"))
     )
 
 
-@_resident_linear.register_fake
-def _(x: Tensor, weights: int, out_features: int, bias: Tensor | None, transpose: bool) -> Tensor:
-    return x.new_empty(*x.shape[:-1], out_features)
+def _report(moved: int, staying: dict[str, str]) -> OffloadWarning:
+    names = collections.defaultdict(list)
+    for name, reason in staying.items():
+        names[reason].append(repr(name))
+    groups = []
+    for reason, group in names.items():
+        shown = group if len(group) <= _NAMES_SHOWN else [*group[:_NAMES_SHOWN], "..."]
+        groups.append(f"{len(group)} {reason} ({', '.join(shown)})")
+    warning = OffloadWarning(f"{moved} layers moved to the server; these stay: {'; '.join(groups)}")
+    warning.layers = staying
+    return warning
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, ctx.weights, _, bias, ctx.transpose = inputs
-    ctx.in_features = x.shape[-1]
-    ctx.save_for_backward(bias)
-
-
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    grad_x = None
-    if ctx.needs_input_grad[0]:
-        grad_x = _resident_linear(grad, ctx.weights, ctx.in_features, None, not ctx.transpose)
-    return grad_x, None, None, bias_gradient(ctx.saved_tensors[0], grad), None
-
-
-_resident_linear.register_autograd(_backward, setup_context=_save)
+def _replace(model: _Module, replacements: Mapping[Any, nn.Module]) -> _Module:
+    for path, module in list(model.named_modules(remove_duplicate=False)):
+        if path and module in replacements:
+            model.set_submodule(path, replacements[module])
+    return replacements.get(model, model)  # type: ignore[return-value]

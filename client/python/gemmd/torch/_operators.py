@@ -7,6 +7,7 @@ from torch import Tensor
 
 import gemmd
 from gemmd._graph.host import as_numpy
+from gemmd.torch._modes import follow_autocast, refuse_forward_mode
 from gemmd.torch._tensors import as_rows, current_client, numpy_type, to_tensor
 
 _Gradients = tuple[Tensor | None, ...]
@@ -67,6 +68,7 @@ def _save_tensors(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 @torch.library.custom_op("gemmd::matmul", mutates_args=())
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    refuse_forward_mode()
     dtype = numpy_type(torch.promote_types(a.dtype, b.dtype))
     return to_tensor(current_client().matmul(a, b, out_dtype=dtype), a.device)
 
@@ -97,12 +99,14 @@ def _gradient_of(x: Tensor, gradient: Tensor) -> Tensor:
 
 
 _matmul.register_autograd(_matmul_backward, setup_context=_save_tensors)
+follow_autocast("matmul")
 
 
 def apply_linear(
     client: gemmd.Client, x: Tensor, right: gemmd.Operand, bias: Tensor | None
 ) -> Tensor:
     """`x @ right + bias` in the type of `x`, as one product of all its rows."""
+    refuse_forward_mode()
     rows = client.gemm(as_rows(x), right, bias=bias, out_dtype=numpy_type(x.dtype))
     return to_tensor(rows.reshape(*x.shape[:-1], rows.shape[-1]), x.device)
 
@@ -137,6 +141,7 @@ def bias_gradient(bias: Tensor | None, grad: Tensor) -> Tensor | None:
 
 
 _linear.register_autograd(_linear_backward, setup_context=_save_tensors)
+follow_autocast("linear")
 
 
 @torch.library.custom_op("gemmd::scaled_matmul", mutates_args=())
@@ -149,6 +154,7 @@ def _scaled_matmul(
     out_dtype: torch.dtype,
 ) -> Tensor:
     _check_scaled_operands(a, b, scale_a, scale_b)
+    refuse_forward_mode()
     left, right = _with_row_scales(a, scale_a), _with_row_scales(b.t(), scale_b).T
     product = current_client().gemm(left, right, bias=bias, out_dtype=numpy_type(out_dtype))
     return to_tensor(product, a.device)
@@ -205,6 +211,7 @@ _scaled_matmul.register_autograd(_scaled_matmul_backward, setup_context=_save_te
 @torch.library.custom_op("gemmd::add_rms_norm", mutates_args=())
 def _add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     _check_norm_operands(x, residual)
+    refuse_forward_mode()
     normalized, total = current_client().add_rms_norm(
         as_rows(x), as_rows(residual), weight, epsilon=eps
     )

@@ -1,0 +1,96 @@
+"""What a parent module finds when it reads the `weight` of a layer that has moved."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import gemmd
+from gemmd._graph import downloads
+from gemmd._graph.host import as_numpy
+
+_READ_ONLY = "the weight of a RemoteLinear is frozen; use load_state_dict, or gemmd.torch.restore"
+
+
+class StandIn(Tensor):
+    """A read-only tensor without memory, whose values come down each time that an op reads them.
+
+    Args:
+        like: A tensor on the meta device, with its shape, strides and type.
+        device: Where it claims to be.
+        read: Downloads it.
+    """
+
+    _read: Callable[[], Tensor]
+
+    def __new__(cls, like: Tensor, device: torch.device, read: Callable[[], Tensor]) -> Self:
+        self: Self = Tensor._make_wrapper_subclass(
+            cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+        )
+        self._read = read
+        return self
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"tensor(on a gemmd server, size={tuple(self.shape)}, dtype={self.dtype})"
+
+    def numpy(self, *, force: bool = False) -> NDArray[Any]:
+        return as_numpy(self._read())
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, arguments: Any = (), settings: Any = None
+    ) -> Any:
+        """Having this also turns off PyTorch's fused kernels that would read the weights."""
+        if function == Tensor.data.__set__:  # type: ignore[attr-defined]
+            raise RuntimeError(_READ_ONLY)
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*arguments, **settings or {})
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, operator: Any, types: Any, arguments: Any = (), settings: Any = None
+    ) -> Any:
+        settings = settings or {}
+        for index, declared in enumerate(operator._schema.arguments):
+            given = arguments[index] if index < len(arguments) else settings.get(declared.name)
+            if declared.is_write and any(isinstance(one, StandIn) for one in tree_leaves(given)):
+                raise RuntimeError(_READ_ONLY)
+
+        def evaluate() -> Any:
+            with downloads.caused_by("Reading the weight of a RemoteLinear"):
+                local = tree_map_only(StandIn, lambda one: one._read(), (arguments, settings))
+            return operator(*local[0], **local[1])
+
+        if not operator.is_view:
+            return evaluate()
+        # A view stands in too, so that a write through it is refused rather than lost.
+        base = arguments[0]
+        like = torch.empty_strided(base.shape, base.stride(), dtype=base.dtype, device="meta")
+        views = operator(like, *arguments[1:], **settings)
+        if isinstance(views, Tensor):
+            return StandIn(views, base.device, evaluate)
+        return [
+            StandIn(view, base.device, lambda index=index: evaluate()[index])  # type: ignore[misc]
+            for index, view in enumerate(views)
+        ]
+
+
+class RemoteWeight(StandIn):
+    """The whole weight, which can also be used wherever gemmd takes its `RemoteArray`."""
+
+    _remote_array: gemmd.RemoteArray
+
+    @property
+    def id(self) -> str:
+        return self._remote_array.id
+
+    @property
+    def name(self) -> str | None:
+        return self._remote_array.name
+
+    @property
+    def quantized(self) -> bool:
+        return self._remote_array.quantized
