@@ -40,10 +40,6 @@ from gemmd._ops.quantization import Quantization
 from gemmd._ops.swizzles import Group
 from gemmd._program import PreparedProgram, Program
 
-# The tests of release 0.1.0, which every later one must pass, shorten pauses through these names.
-from gemmd._transport import fleet as _fleet  # noqa: F401  # isort: skip
-from gemmd._transport import transfer as _transfer  # noqa: F401  # isort: skip
-
 __version__ = "0.2.0"
 
 __all__ = [

@@ -108,8 +108,7 @@ def test_operators_pass_opcheck():
         (OPERATORS.scaled_matmul, (int8, int8, leaf(4, 1), leaf(), leaf(4), torch.bfloat16)),
         (OPERATORS.add_rms_norm, (leaf(3, 8), leaf(3, 8), leaf(8), 1e-6)),
         (OPERATORS.add_rms_norm_, (torch.randn(3, 8), torch.randn(3, 8), torch.randn(8), 1e-6)),
-        (OPERATORS.remote_linear, (leaf(3, 4), layer._weights.handle, 5, layer.bias, True)),
-        (OPERATORS.resident_linear, (leaf(3, 4), layer._weights.number, 5, layer.bias, True)),
+        (OPERATORS.resident_linear, (leaf(3, 4), layer._weights.handle, 5, layer.bias, True)),
     ]:
         torch.library.opcheck(operator, arguments)
 

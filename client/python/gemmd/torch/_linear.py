@@ -11,7 +11,7 @@ from torch import Tensor, nn
 import gemmd
 from gemmd._graph.remote_array import unwrapped
 from gemmd.torch._stand_in import RemoteWeight
-from gemmd.torch._weights import Weights, remote_linear
+from gemmd.torch._weights import Weights, resident_linear
 
 _PARAMETER_TYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 
@@ -79,7 +79,7 @@ class RemoteLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """`x @ weight.T + bias`, in the type of `x`."""
-        y: Tensor = remote_linear(x, self._weights.handle, self.out_features, self.bias, True)
+        y: Tensor = resident_linear(x, self._weights.handle, self.out_features, self.bias, True)
         return y
 
     def extra_repr(self) -> str:

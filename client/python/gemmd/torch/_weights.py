@@ -26,12 +26,12 @@ class Weights:
 
     def __init__(self, array: gemmd.RemoteArray) -> None:
         self.array = array
-        self.number = next(self._numbers)
+        number = next(self._numbers)
         with torch.inference_mode(False):  # A backward pass could not save it otherwise.
-            self.handle = torch.tensor(self.number, device="cpu")
+            self.handle = torch.tensor(number, device="cpu")
         self._conversions: weakref.WeakValueDictionary[torch.dtype, Weights]
         self._conversions = weakref.WeakValueDictionary()
-        self.by_number[self.number] = self
+        self.by_number[number] = self
 
     @staticmethod
     def upload(client: gemmd.Client, matrix: Tensor, recipe: gemmd.Recipe | None) -> "Weights":
@@ -62,8 +62,8 @@ class Weights:
         return Weights, (self.array,)
 
 
-@torch.library.custom_op("gemmd::remote_linear", mutates_args=())
-def remote_linear(
+@torch.library.custom_op("gemmd::resident_linear", mutates_args=())
+def resident_linear(
     x: Tensor, handle: Tensor, out_features: int, bias: Tensor | None, transpose: bool
 ) -> Tensor:
     weights = Weights.by_number.get(int(handle))
@@ -73,7 +73,7 @@ def remote_linear(
     return apply_linear(weights.client, x, array.T if transpose else array.conj(), bias)
 
 
-@remote_linear.register_fake
+@resident_linear.register_fake
 def _(x: Tensor, handle: Tensor, out_features: int, bias: Tensor | None, transpose: bool) -> Tensor:
     return x.new_empty(*x.shape[:-1], out_features)
 
@@ -88,20 +88,9 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     handle, bias = ctx.saved_tensors
     grad_x = None
     if ctx.needs_input_grad[0]:
-        grad_x = remote_linear(grad, handle, ctx.in_features, None, not ctx.transpose)
+        grad_x = resident_linear(grad, handle, ctx.in_features, None, not ctx.transpose)
     return grad_x, None, None, bias_gradient(bias, grad), None
 
 
-remote_linear.register_autograd(_backward, setup_context=_save)
-follow_autocast("remote_linear")
-
-# Release 0.1.0 has the operator in this form, with the number itself.
-torch.library.define(
-    "gemmd::resident_linear",
-    "(Tensor x, SymInt weights, SymInt out_features, Tensor? bias, bool transpose) -> Tensor",
-)
-
-
-@torch.library.impl("gemmd::resident_linear", "CompositeImplicitAutograd")
-def _(x: Tensor, weights: int, *rest: Any) -> Any:
-    return remote_linear(x, torch.full((), weights, dtype=torch.int64), *rest)
+resident_linear.register_autograd(_backward, setup_context=_save)
+follow_autocast("resident_linear")
