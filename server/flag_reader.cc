@@ -1,6 +1,7 @@
 #include "server/flag_reader.h"
 
 #include <algorithm>
+#include <cmath>
 #include <optional>
 #include <utility>
 
@@ -43,7 +44,7 @@ std::optional<int64_t> ParseBytes(std::string_view text) {
     }
     // For some flags 0 lifts the limit, so nothing else may round to it.
     const double bytes = number * size;
-    if (bytes == 0 || (bytes >= 1 && bytes < 0x1p63)) return static_cast<int64_t>(bytes + 0.5);
+    if (bytes == 0 || (bytes >= 1 && bytes < 0x1p63)) return std::llround(bytes);
   }
   return std::nullopt;
 }

@@ -21,38 +21,38 @@ using Change = Weight::Change;
 constexpr size_t kLongestName = 255;
 constexpr int64_t kAlignment = 256;
 
-// The endings that the tensors of one quantized matrix have, after a common stem.
+enum class Quirk : uint8_t {
+  kNone,
+  kInBlocks,     // The last axis of the elements is one block.
+  kSignedPairs,  // I8 elements are more likely pairs of FP4 than integers.
+  kMagnitudes,   // A "scale" is the largest magnitude of its row, which is stored as 127.
+  kMaySwizzle,   // One-byte scales may be swizzled, which no shape shows.
+};
+
+// The endings that the tensors of one quantized matrix have, after a common stem. Where the matrix
+// is "weight", they are whole leaves.
 struct Convention {
   std::string_view elements;
   std::string_view scales;
   std::string_view matrix;
-  bool in_blocks = false;     // Whether the last axis of the elements is one block.
-  bool may_swizzle = false;   // Whether one-byte scales may be swizzled, which no shape shows.
-  bool signed_pairs = false;  // Whether I8 elements are more likely pairs of FP4 than integers.
-  Change change = Change::kToF32;  // Of scales that are floats.
+  Quirk quirk = Quirk::kNone;
 };
 constexpr Convention kConventions[] = {
-    {"_packed", "_scale", ""},              // compressed-tensors' FP4.
-    {"_blocks", "_scales", "", true},       // gpt-oss on Hugging Face,
-    {".blocks", ".scales", "", true},       // and in its original form.
-    {"", "_scale_inv", ""},                 // Block FP8. Despite the name, it multiplies.
-    {"", "_scale", ""},                     // Model Optimizer, compressed-tensors, Quark.
-    {"", "_weight_scale", ""},              // Model Optimizer's stacked experts.
-    {"", "_weight_scale_inv", ""},          // The same in block FP8.
-    {"._data", "._scale", ""},              // Quanto.
-    {"weight", "qscale_weight", "weight"},  // Mistral.
-    {"weight", "scale_weight", "weight"},   // ComfyUI.
-    {.elements = "weight",
-     .scales = "scale",
-     .matrix = "weight",
-     .signed_pairs = true},  // DeepSeek.
-    // bitsandbytes keeps the largest magnitude of each row.
-    {.elements = "weight", .scales = "SCB", .matrix = "weight", .change = Change::kToF32Over127},
-    // torchao.
-    {.elements = "_weight_qdata",
-     .scales = "_weight_scale",
-     .matrix = "weight",
-     .may_swizzle = true}};
+    {"_packed", "_scale", ""},      // compressed-tensors' FP4.
+    {"", "_scale_inv", ""},         // Block FP8. Despite the name, it multiplies.
+    {"", "_scale", ""},             // Model Optimizer, compressed-tensors, Quark and FBGEMM.
+    {"", "_weight_scale", ""},      // Model Optimizer's stacked experts,
+    {"", "_weight_scale_inv", ""},  // and the same in block FP8.
+    {"._data", "._scale", ""},      // Quanto.
+
+    {"_blocks", "_scales", "", Quirk::kInBlocks},                      // gpt-oss on Hugging Face,
+    {".blocks", ".scales", "", Quirk::kInBlocks},                      // and in its original form.
+    {"weight", "qscale_weight", "weight"},                             // Mistral.
+    {"weight", "scale_weight", "weight"},                              // ComfyUI.
+    {"weight", "scale", "weight", Quirk::kSignedPairs},                // DeepSeek.
+    {"weight", "SCB", "weight", Quirk::kMagnitudes},                   // bitsandbytes.
+    {"_weight_qdata", "_weight_scale", "weight", Quirk::kMaySwizzle},  // torchao.
+};
 
 template <typename... Parts>
 absl::Status Unusable(const Parts&... parts) {
@@ -84,7 +84,7 @@ struct Elements {
 // What a tensor that has scales may hold, the likeliest first.
 std::vector<Elements> ReadingsOf(const StoredTensor& tensor, const Convention& convention) {
   Elements plain = {tensor.type, tensor.shape};
-  if (convention.in_blocks) {
+  if (convention.quirk == Quirk::kInBlocks) {
     plain.shape[plain.shape.size() - 2] *= plain.shape.back();
     plain.shape.pop_back();
     if (plain.shape.size() == 1) plain.shape.insert(plain.shape.begin(), 1);
@@ -93,7 +93,8 @@ std::vector<Elements> ReadingsOf(const StoredTensor& tensor, const Convention& c
   pairs.shape.back() *= 2;
   if (tensor.type == kU8) return {pairs};
   if (tensor.type != kI8 || pairs.shape.back() % 32 != 0) return {plain};
-  return convention.signed_pairs ? std::vector{pairs, plain} : std::vector{plain, pairs};
+  return convention.quirk == Quirk::kSignedPairs ? std::vector{pairs, plain}
+                                                 : std::vector{plain, pairs};
 }
 
 absl::Status Check(const Weight& weight) {
@@ -168,9 +169,10 @@ class Assembler {
     for (const Convention& convention : kConventions) {
       if (!name.ends_with(convention.elements)) continue;
       const std::string stem = name.substr(0, name.size() - convention.elements.size());
+      if (!convention.matrix.empty() && stem != TensorName(name).module) continue;
       const StoredTensor* scales = Find(absl::StrCat(stem, convention.scales));
       if (scales == nullptr) continue;
-      if (convention.may_swizzle && BitsOf(scales->type) == 8) break;
+      if (convention.quirk == Quirk::kMaySwizzle && BitsOf(scales->type) == 8) break;
       ABSL_ASSIGN_OR_RETURN(weights_.served.emplace_back(), Quantized(stem, convention));
       break;
     }
@@ -183,6 +185,8 @@ class Assembler {
     const StoredTensor& tensor = *Take(name);
     const StoredTensor& scales = *Take(scales_name);
     ABSL_ASSIGN_OR_RETURN(const ModelConfig config, ConfigOf(name));
+    const Change widening =
+        convention.quirk == Quirk::kMagnitudes ? Change::kToF32Over127 : Change::kToF32;
     for (const auto& [type, shape] : ReadingsOf(tensor, convention)) {
       const std::optional<ScaleFit> fit = FitScales(type, shape, scales, config);
       if (!fit) continue;
@@ -192,7 +196,7 @@ class Assembler {
       matrix.columnwise = fit->columnwise;
       matrix.elements = Append(weight, LayoutOf(type, shape), tensor, Change::kNone);
       matrix.scales = Append(weight, fit->scales, scales,
-                             HasByteScales(fit->recipe) ? Change::kNone : convention.change);
+                             HasByteScales(fit->recipe) ? Change::kNone : widening);
       ABSL_RETURN_IF_ERROR(CheckAgainst(config, weight));
       ABSL_RETURN_IF_ERROR(AddMultiplier(weight, shape));
       TakeMarkers(weight);

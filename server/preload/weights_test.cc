@@ -84,8 +84,8 @@ TEST(WeightsTest, ANarrowMatrixWithAnUnusedSiblingIsLeftOut) {
   for (const auto& [matrix, sibling] :
        {std::pair("x.weight", "x.mystery"), std::pair("x.weight", "x.quantizer.step"),
         std::pair("x.weight", "x.weight_bias"), std::pair("x.up", "x.up_factor"),
-        std::pair("x.codes", "x.Scales"), std::pair("weight", "s_scale"),
-        std::pair("x.weight._data._data", "x.weight._scale")}) {
+        std::pair("x.codes", "x.Scales"), std::pair("x.qweight", "x.qscale"),
+        std::pair("weight", "s_scale"), std::pair("x.weight._data._data", "x.weight._scale")}) {
     for (const std::optional<DataType> type : {std::optional(kF32), std::optional<DataType>()}) {
       EXPECT_THAT(Outcome({{matrix, kF8E4M3, {4, 32}}, {sibling, type, {4}}}),
                   AllOf(HasSubstr(absl::StrCat("not ", matrix, ", because gemmd cannot apply")),

@@ -88,8 +88,8 @@ extern "C" size_t LLVMFuzzerCustomMutator(uint8_t* data, size_t size, size_t max
              R"("m.SCB":{"dtype":"F16","shape":[1,4],"data_offsets":[0,8]},)"
              R"("m.weight_format":{"dtype":"U8","shape":[],"data_offsets":[0,1]}})",
              "abcdefgh"),
-      R"({"quantization_config":{"quant_method":"fp8","weight_block_size":[128,128],"a":[NaN],)"
-      R"("weight":{"group_size":32,"qscheme":"per_channel","ch_axis":1}},"weight_map":{"w":"f"}})"};
+      R"({"quantization_config":{"weight_block_size":[128,128],"w":{"group_size":32,"a":[NaN]}}})",
+      R"({"metadata":{"total_size":8},"weight_map":{"w":"a.safetensors"}})"};
   return test::MutateOrRestart(data, size, max_size, seed, kSamples);
 }
 
