@@ -17,6 +17,7 @@ void Info(Session& session) {
       {"backend", info.backend},
       {"device", info.device},
       {"compute_capability", info.compute_capability},
+      {"blas_library", info.blas_library},
       {"memory_bytes", info.memory_bytes},
       {"resident_bytes", info.resident_bytes},
       {"lanes", info.lanes},
@@ -39,7 +40,11 @@ void Info(Session& session) {
         {"max_connection_calls", limits.max_connection_calls},
         {"max_transport_bytes", limits.max_transport_bytes},
         {"max_connection_age_seconds",
-         std::chrono::duration<double>(limits.max_connection_age).count()}}}};
+         std::chrono::duration<double>(limits.max_connection_age).count()},
+        {"max_tenant_programs", limits.max_tenant_programs},
+        {"max_tenant_program_bytes", limits.max_tenant_program_bytes},
+        {"max_tenant_graphs", limits.max_tenant_graphs},
+        {"max_tenant_graph_bytes", limits.max_tenant_graph_bytes}}}};
   if (session.json) return Print(json);
 
   Table table;

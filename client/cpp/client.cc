@@ -3,6 +3,10 @@
 #include <algorithm>
 #include <utility>
 
+#include "client/cpp/calls/blocking.h"
+#include "client/cpp/calls/prepared_work.h"
+#include "client/cpp/calls/product_work.h"
+#include "client/cpp/calls/program_work.h"
 #include "client/cpp/replicas/catalog.h"
 #include "client/cpp/replicas/instance.h"
 #include "client/cpp/replicas/pipeline.h"
@@ -10,68 +14,35 @@
 #include "client/cpp/replicas/router.h"
 #include "client/cpp/replicas/staging.h"
 #include "client/cpp/wire/decode.h"
-#include "client/cpp/wire/encode.h"
 
 namespace gemmd {
 namespace {
 
 using client::CallContext;
 using client::DeadlineAfter;
+using client::Footprint;
 using client::Instance;
 using client::Needs;
 
-bool IsShared(const BufferRef* buffer) { return buffer->hold && buffer->hold->shared(); }
+// Only a result on the stream proves that the server has let go of shared memory.
+bool UsesSharedMemory(const Footprint& footprint) {
+  const auto shared = [](const BufferRef* one) { return one->hold && one->hold->shared(); };
+  return std::ranges::any_of(footprint.reads, shared) ||
+         std::ranges::any_of(footprint.writes, shared);
+}
 
-// A program that uses no shared memory, as a unary call.
-class UnaryRun {
- public:
-  UnaryRun(client::Request& request, const CallContext& context)
-      : request_(request), context_(context) {}
-
-  ProgramResult Attempt(Instance& instance) {
-    if (placed_on_ != &instance) {
-      placed_on_ = nullptr;
-      temporaries_ = PlaceOperands(request_, instance, context_);
-      placed_on_ = &instance;
-      DetourLargeResults(request_, instance);
-    }
-    const v1::ExecuteResponse response = ExecuteWithRoom(instance);
-    // If a download fails, the program must run anew.
-    temporaries_.clear();
-    placed_on_ = nullptr;
-    has_own_id_ = false;
-    client::Fetches fetches;
-    ProgramResult result = Decode(response, request_.slots, instance.leases(), fetches);
-    if (!fetches.downloads.empty()) instance.transfers().Read(fetches.downloads, context_);
-    return result;
+// What `make_work` throws goes to the callback, as every other failure does.
+template <typename MakeWork>
+void SubmitWork(client::Router& router, const MakeWork& make_work, Callback<ProgramResult> done,
+                const CallOptions& options) {
+  std::unique_ptr<client::Work> work;
+  try {
+    work = make_work();
+  } catch (const Error& error) {
+    return done(Outcome<ProgramResult>(error));
   }
-
- private:
-  v1::ExecuteResponse ExecuteWithRoom(Instance& instance) {
-    try {
-      return Execute(instance);
-    } catch (const Error& error) {
-      if (error.code() == ErrorCode::kNotFound) placed_on_ = nullptr;
-      if (error.reason() != ErrorReason::kReplyTooLarge) throw;
-    }
-    DetourAllResults(request_);
-    return Execute(instance);
-  }
-
-  v1::ExecuteResponse Execute(Instance& instance) {
-    const bool changes = request_.creates_buffers || !request_.writes.empty();
-    if (changes && context_.options.request_id.empty() && !std::exchange(has_own_id_, true)) {
-      request_.message.mutable_options()->set_request_id(client::NewRequestId());
-    }
-    return instance.control().Attempt<v1::ExecuteResponse>(request_.message, context_.deadline);
-  }
-
-  client::Request& request_;
-  const CallContext& context_;
-  const Instance* placed_on_ = nullptr;
-  std::vector<std::shared_ptr<client::Hold>> temporaries_;
-  bool has_own_id_ = false;
-};
+  client::Pipeline::Submit(router, std::move(work), std::move(done), options);
+}
 
 // The upload that puts `host` where a described buffer has `resident`.
 client::Upload UploadOf(const Matrix& host, const Matrix& resident, std::string_view name) {
@@ -116,20 +87,46 @@ Client& Client::operator=(Client&& other) noexcept {
 }
 
 ProgramResult Client::Run(const Program& program, const CallOptions& options) {
-  client::Request request(program, options);
-  // Only a result on the stream proves that the server has let go of shared memory.
-  if (std::ranges::any_of(request.reads, IsShared) ||
-      std::ranges::any_of(request.writes, IsShared)) {
-    return Submit(program, options).get();
-  }
-  const CallContext context(options);
-  UnaryRun run(request, context);
-  return impl_->Run(Needs::Of(request), context.deadline,
-                    [&](Instance& instance) { return run.Attempt(instance); });
+  client::ProgramWork work(program, options);
+  if (UsesSharedMemory(work.footprint())) return Submit(program, options).get();
+  return client::RunBlocking(*impl_, work, CallContext(options));
 }
 
 void Client::Submit(Program program, Callback<ProgramResult> done, const CallOptions& options) {
-  client::Pipeline::Submit(*impl_, std::move(program), std::move(done), CallContext(options));
+  const auto make_work = [&]() -> std::unique_ptr<client::Work> {
+    if (client::ProductWork::Suits(program, options)) {
+      return std::make_unique<client::ProductWork>(std::move(program));
+    }
+    return std::make_unique<client::ProgramWork>(std::move(program), options);
+  };
+  SubmitWork(*impl_, make_work, std::move(done), options);
+}
+
+PreparedProgram Client::Prepare(Program program, const CallOptions& options) {
+  const CallContext context(options);
+  PreparedProgram result;
+  result.prepared_ = std::make_shared<client::Prepared>(std::move(program));
+  client::Prepared& prepared = *result.prepared_;
+  impl_->Run(Needs::Of(prepared.manifest()), context.deadline, [&](Instance& instance) {
+    prepared.PrepareOn(instance, prepared.DetoursFor({}, instance), context);
+  });
+  return result;
+}
+
+ProgramResult Client::Run(const PreparedProgram& program, std::vector<Matrix> inputs,
+                          const CallOptions& options) {
+  client::PreparedWork work(program.prepared_, inputs, program.repeat_);
+  if (UsesSharedMemory(work.footprint())) return Submit(program, std::move(inputs), options).get();
+  return client::RunBlocking(*impl_, work, CallContext(options));
+}
+
+void Client::Submit(const PreparedProgram& program, std::vector<Matrix> inputs,
+                    Callback<ProgramResult> done, const CallOptions& options) {
+  const auto make_work = [&] {
+    return std::make_unique<client::PreparedWork>(program.prepared_, std::move(inputs),
+                                                  program.repeat_);
+  };
+  SubmitWork(*impl_, make_work, std::move(done), options);
 }
 
 void Client::Flush() { client::Stream::FlushHeld(); }

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "client/cpp/replicas/frequent_calls.h"
 #include "client/cpp/replicas/leases.h"
 #include "client/cpp/transport/connection.h"
 #include "client/cpp/transport/shared_memory.h"
@@ -29,6 +30,7 @@ class Instance {
   const std::shared_ptr<Connection>& shared_control() { return control_; }
   Transfers& transfers() { return transfers_; }
   Leases& leases() { return *leases_; }
+  FrequentCalls& frequent_calls() { return frequent_calls_; }
   int64_t max_message_bytes() const { return limits_.max_message_bytes; }
   // The size of a chunk, and the most that a call's operands, or its results, carry inline.
   int64_t chunk_bytes() const;
@@ -39,6 +41,7 @@ class Instance {
   const std::shared_ptr<Leases> leases_;
   Transfers transfers_;
   SharedMemoryPool shared_memory_;
+  FrequentCalls frequent_calls_{control_};
 };
 
 }  // namespace gemmd::client

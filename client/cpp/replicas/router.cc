@@ -17,14 +17,14 @@ constexpr size_t kMostNames = 1 << 16;
 
 }  // namespace
 
-Needs Needs::Of(const Request& request) {
-  Needs needs = {.named = request.named,
-                 .keeps = request.keeps_results,
-                 .bulk_bytes = std::max(static_cast<double>(request.operand_bytes),
-                                        request.guessed_result_bytes)};
-  if (!request.writes.empty()) needs.buffer_id = request.writes.front()->id;
-  if (!request.reads.empty()) needs.buffer_id = request.reads.front()->id;
-  for (const BufferRef* buffer : request.reads) {
+Needs Needs::Of(const Footprint& footprint) {
+  Needs needs = {.named = footprint.named,
+                 .keeps = footprint.keeps_results,
+                 .bulk_bytes = std::max(static_cast<double>(footprint.operand_bytes),
+                                        footprint.guessed_result_bytes)};
+  if (!footprint.writes.empty()) needs.buffer_id = footprint.writes.front()->id;
+  if (!footprint.reads.empty()) needs.buffer_id = footprint.reads.front()->id;
+  for (const BufferRef* buffer : footprint.reads) {
     if (!buffer->name.empty()) needs.versions.push_back(buffer);
   }
   return needs;

@@ -9,13 +9,13 @@
 #include <string_view>
 
 #include "client/cpp/replicas/fleet.h"
-#include "client/cpp/wire/encode.h"
+#include "client/cpp/wire/footprint.h"
 
 namespace gemmd::client {
 
 // What ties a call to a replica. It points into the call's arguments.
 struct Needs {
-  static Needs Of(const Request& request);
+  static Needs Of(const Footprint& footprint);
   // For a transfer to or from `buffer`.
   static Needs Of(const BufferRef& buffer);
 

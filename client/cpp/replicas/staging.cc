@@ -27,6 +27,7 @@ class Shipment {
       uploads_.push_back({{}, start, bytes});
       end_ = start + bytes.size();
     }
+    operand.field->clear_data();  // It may have been placed otherwise for another server.
     operand.field->mutable_buffer()->set_offset(entry->second);
     fields_.push_back(operand.field);
   }
@@ -54,15 +55,16 @@ class Shipment {
 };
 
 void Inline(const HostOperand& operand) {
+  operand.field->clear_buffer();
   operand.field->set_data(ToCord(operand.matrix->bytes()));
 }
 
 // The first shipment is the one for operands whose size has been checked. Each of the others has a
 // buffer to itself, so that the server refuses to read past its end.
-std::vector<Shipment> Sort(const Request& request, const Instance& instance) {
+std::vector<Shipment> Sort(const Manifest& manifest, const Instance& instance) {
   std::vector<Shipment> shipments(1);
   int64_t inlined = 0;
-  for (const HostOperand& operand : request.operands) {
+  for (const HostOperand& operand : manifest.operands) {
     const Matrix& matrix = *operand.matrix;
     const int64_t size = matrix.bytes().size();
     const bool shaped = operand.kind == Kind::kShaped;
@@ -88,42 +90,48 @@ std::vector<Shipment> Sort(const Request& request, const Instance& instance) {
   return shipments;
 }
 
-void Detour(Request& request, const ResultSlot& slot) {
-  Encode(kTemporaryLease, *slot.field->mutable_new_buffer()->mutable_lease());
-  request.creates_buffers = true;
-}
-
 }  // namespace
 
-bool NeedsUpload(const Request& request, const Instance& instance) {
-  return request.operand_bytes > instance.chunk_bytes();
+bool NeedsUpload(const Footprint& footprint, const Instance& instance) {
+  return footprint.operand_bytes > instance.chunk_bytes();
 }
 
-std::vector<std::shared_ptr<Hold>> PlaceOperands(Request& request, Instance& instance,
+std::vector<std::shared_ptr<Hold>> PlaceOperands(const Manifest& manifest, Instance& instance,
                                                  const CallContext& context) {
-  if (!NeedsUpload(request, instance)) {
-    std::ranges::for_each(request.operands, Inline);
+  if (!NeedsUpload(manifest, instance)) {
+    std::ranges::for_each(manifest.operands, Inline);
     return {};
   }
   std::vector<std::shared_ptr<Hold>> buffers;
   std::vector<Upload> uploads;
-  for (Shipment& shipment : Sort(request, instance)) {
+  for (Shipment& shipment : Sort(manifest, instance)) {
     if (!shipment.empty()) buffers.push_back(shipment.Reserve(instance, context.deadline, uploads));
   }
   instance.transfers().Write(uploads, context);
   return buffers;
 }
 
-void DetourLargeResults(Request& request, const Instance& instance) {
-  if (request.guessed_result_bytes <= static_cast<double>(instance.chunk_bytes())) return;
-  for (const ResultSlot& slot : request.slots) {
-    if (slot.guessed_bytes > 4 * kSmallBytes) Detour(request, slot);
+bool FitsInReply(double all_results_bytes, const Instance& instance) {
+  return all_results_bytes <= static_cast<double>(instance.chunk_bytes());
+}
+
+bool IsWorthADetour(double result_bytes) { return result_bytes > 4 * kSmallBytes; }
+
+void Detour(Manifest& manifest, const ResultSlot& slot) {
+  Encode(kTemporaryLease, *slot.field->mutable_new_buffer()->mutable_lease());
+  manifest.creates_buffers = true;
+}
+
+void DetourLargeResults(Manifest& manifest, const Instance& instance) {
+  if (FitsInReply(manifest.guessed_result_bytes, instance)) return;
+  for (const ResultSlot& slot : manifest.slots) {
+    if (IsWorthADetour(slot.guessed_bytes)) Detour(manifest, slot);
   }
 }
 
-void DetourAllResults(Request& request) {
-  for (const ResultSlot& slot : request.slots) {
-    if (slot.to_host) Detour(request, slot);
+void DetourAllResults(Manifest& manifest) {
+  for (const ResultSlot& slot : manifest.slots) {
+    if (slot.to_host) Detour(manifest, slot);
   }
 }
 

@@ -19,10 +19,11 @@ template <typename Request, typename Response>
 using Method = grpc::Status (Service::*)(grpc::ClientContext*, const Request&, Response*);
 
 constexpr std::tuple kMethods = {
-    &Service::Execute,       &Service::CreateBuffer,   &Service::WriteBuffer,
-    &Service::ReadBuffer,    &Service::PublishBuffers, &Service::RenewBuffers,
-    &Service::GetBuffer,     &Service::ListBuffers,    &Service::DeleteBuffer,
-    &Service::GetServerInfo, &Service::ListTenants,    &Service::GetMxfp8ScalesSize};
+    &Service::Execute,        &Service::CreateBuffer,   &Service::WriteBuffer,
+    &Service::ReadBuffer,     &Service::PublishBuffers, &Service::RenewBuffers,
+    &Service::GetBuffer,      &Service::ListBuffers,    &Service::DeleteBuffer,
+    &Service::GetServerInfo,  &Service::ListTenants,    &Service::GetMxfp8ScalesSize,
+    &Service::PrepareProgram, &Service::RunProgram};
 
 std::shared_ptr<grpc::Channel> DialTarget(const Target& target, const Credentials& credentials,
                                           bool proxied) {
@@ -100,6 +101,8 @@ std::string Connection::name() const {
 }
 
 template v1::ExecuteResponse Connection::Attempt(const v1::ExecuteRequest&, Deadline);
+template v1::PrepareProgramResponse Connection::Attempt(const v1::PrepareProgramRequest&, Deadline);
+template v1::RunProgramResponse Connection::Attempt(const v1::RunProgramRequest&, Deadline);
 template v1::CreateBufferResponse Connection::Attempt(const v1::CreateBufferRequest&, Deadline);
 template v1::WriteBufferResponse Connection::Attempt(const v1::WriteBufferRequest&, Deadline);
 template v1::ReadBufferResponse Connection::Attempt(const v1::ReadBufferRequest&, Deadline);

@@ -9,7 +9,7 @@
 
 #include <absl/container/flat_hash_map.h>
 
-#include "client/cpp/wire/encode.h"
+#include "client/cpp/transport/packing.h"
 #include "common/wire/error_details.h"
 #include "gemmd/v1/service.grpc.pb.h"
 
@@ -17,6 +17,12 @@ namespace gemmd::client {
 namespace {
 
 using Submissions = std::vector<std::shared_ptr<Submission>>;
+
+struct Delivery {
+  std::shared_ptr<Submission> submission;
+  const v1::TaggedResult* result;
+  Part part;
+};
 
 thread_local Stream* delivering_for = nullptr;
 
@@ -67,8 +73,8 @@ class Reactor final
       }
       return false;
     }
-    submission->program->set_tag(++last_tag_);
-    submission->program->set_failures_seen(seen - std::min(seen, earlier_failures_));
+    submission->tag = ++last_tag_;
+    submission->failures_seen_on_call = seen - std::min(seen, earlier_failures_);
     submission->sent = false;
     queued_bytes_ += submission->bytes;
     unanswered_.emplace(last_tag_, submission);
@@ -81,7 +87,7 @@ class Reactor final
     Submissions all;
     all.reserve(unanswered_.size());
     for (auto& [tag, submission] : unanswered_) all.push_back(std::move(submission));
-    std::ranges::sort(all, {}, [](const auto& submission) { return submission->program->tag(); });
+    std::ranges::sort(all, {}, [](const auto& submission) { return submission->tag; });
     unanswered_.clear();
     queue_.clear();
     queued_bytes_ = 0;
@@ -102,11 +108,6 @@ class Reactor final
     for (int64_t packed = 0; packed < message_bytes_ && !queue_.empty(); queue_.pop_front()) {
       Submission& next = *queue_.front();
       if (packed > 0 && next.bytes > message_bytes_) break;
-      if (next.deadline) {
-        const Clock::duration left = std::max(*next.deadline - Clock::now(), Clock::duration(1));
-        Encode(left, *next.program->mutable_timeout());
-      }
-      outgoing_.mutable_programs()->UnsafeArenaAddAllocated(next.program);
       next.sent = true;
       packed += next.bytes;
       queued_bytes_ -= next.bytes;
@@ -116,20 +117,24 @@ class Reactor final
     if (starts_call) {
       self_ = shared_from_this();
       context_ = std::make_shared<grpc::ClientContext>();
+      takes_packs_ = false;
     }
+    const bool packs = takes_packs_;
     lock.unlock();
-    if (!starts_call) return StartWrite(&outgoing_);
+    auto* message = google::protobuf::Arena::Create<v1::ExecuteStreamRequest>(&outgoing_arena_);
+    Pack(lent_, packs, *message);
+    if (!starts_call) return StartWrite(message);
     token_version_ = connection_.credentials().Authorize(*context_);
     stub_.async()->ExecuteStream(context_.get(), this);
     // Writes start outside gRPC's callbacks. The hold goes when no more of them can.
     AddHold();
     Read();
-    StartWrite(&outgoing_);
+    StartWrite(message);
     StartCall();
   }
 
   void OnWriteDone(bool ok) override {
-    outgoing_.mutable_programs()->UnsafeArenaExtractSubrange(0, outgoing_.programs_size(), nullptr);
+    outgoing_arena_.Reset();
     lent_.clear();
     std::unique_lock lock(mutex_);
     writing_ = false;
@@ -150,6 +155,23 @@ class Reactor final
     StartRead(incoming_);
   }
 
+  // Needs `mutex_`.
+  void TakeAnswered(const v1::TaggedResult& result, std::vector<Delivery>& deliveries) {
+    const int64_t calls = std::clamp<int64_t>(result.calls(), 1, kMostCallsInPack);
+    // The call for an unknown handle is sent again, ahead of all that depend on it.
+    const bool fails_writes =
+        result.has_error() && result.error().reason() != v1::ERROR_REASON_PROGRAM_NOT_FOUND;
+    for (int64_t i = 0; i < calls; ++i) {
+      if (result.has_error()) ++failures_;
+      auto entry = unanswered_.extract(result.tag() + i);
+      if (!entry) continue;
+      const Submission& submission = *entry.mapped();
+      if (fails_writes && submission.writes) failures_to_last_write_ = failures_;
+      if (submission.payload->form && !result.response().results().empty()) takes_packs_ = true;
+      deliveries.push_back({std::move(entry.mapped()), &result, {i, calls}});
+    }
+  }
+
   void OnReadDone(bool ok) override {
     std::unique_lock lock(mutex_);
     if (!ok) {
@@ -160,24 +182,15 @@ class Reactor final
       return;
     }
     const std::unique_ptr<google::protobuf::Arena> arena = std::move(incoming_arena_);
-    v1::ExecuteStreamResponse& response = *incoming_;
-    Submissions answered;
-    answered.reserve(response.results_size());
-    for (const v1::TaggedResult& result : response.results()) {
-      auto entry = unanswered_.extract(result.tag());
-      answered.push_back(entry ? std::move(entry.mapped()) : nullptr);
-      if (!result.has_error()) continue;
-      ++failures_;
-      if (answered.back() && answered.back()->writes) failures_to_last_write_ = failures_;
-    }
+    std::vector<Delivery> deliveries;
+    deliveries.reserve(incoming_->results_size());
+    for (const v1::TaggedResult& result : incoming_->results()) TakeAnswered(result, deliveries);
     lock.unlock();
     // The next message arrives, on another thread, while this one is delivered.
     Read();
     Stream* const outer = std::exchange(delivering_for, this);
-    for (int i = 0; i < response.results_size(); ++i) {
-      if (const auto submission = std::move(answered[i])) {
-        submission->OnResult(*response.mutable_results(i));
-      }
+    for (auto& [submission, result, part] : deliveries) {
+      std::exchange(submission, nullptr)->OnResult(*result, part);
     }
     delivering_for = outer;
     Flush();
@@ -223,9 +236,10 @@ class Reactor final
   const Connection& connection_;
   v1::GemmService::Stub stub_;
   const int64_t message_bytes_;
-  // These three belong to whoever set `writing_`. The message borrows its programs.
+  // These four belong to whoever set `writing_`. The message borrows its programs.
   int token_version_ = 0;
-  v1::ExecuteStreamRequest outgoing_;
+  alignas(16) char outgoing_block_[8 << 10];
+  google::protobuf::Arena outgoing_arena_{outgoing_block_, sizeof(outgoing_block_)};
   Submissions lent_;
   std::unique_ptr<google::protobuf::Arena> incoming_arena_;
   v1::ExecuteStreamResponse* incoming_ = nullptr;
@@ -240,6 +254,9 @@ class Reactor final
   bool writing_ = false;
   bool writes_ended_ = false;
   bool reads_ended_ = false;
+  // Whether this call's server has run a prepared program. One from before those would answer only
+  // the first call of a pack.
+  bool takes_packs_ = false;
   bool cancelled_ = false;
   std::atomic<bool> ended_ = false;
   std::atomic<uint64_t> failures_ = 0;

@@ -7,7 +7,7 @@
 #include <optional>
 
 #include "client/cpp/transport/connection.h"
-#include "gemmd/v1/program.pb.h"
+#include "client/cpp/wire/payload.h"
 
 namespace gemmd::client {
 
@@ -20,23 +20,27 @@ inline Failure MissedWrite() {
                   ErrorReason::kDependencyFailed});
 }
 
-// A program for a stream. It gets exactly one of the two calls, on any thread.
+// A program for a stream. Each time that it is queued it gets one of the two calls, on any thread.
 class Submission {
  public:
   virtual ~Submission() = default;
 
   // The server has answered, and has let go of the program's memory.
-  virtual void OnResult(v1::TaggedResult& result) = 0;
+  virtual void OnResult(const v1::TaggedResult& result, Part part) = 0;
   // The stream ended first. If the failure is `lost`, the program may have run, or may yet run.
   virtual void OnBreak(const Failure& failure) = 0;
 
-  v1::TaggedProgram* program = nullptr;  // The stream sets its tag, timeout and failures_seen.
+  const Payload* payload = nullptr;
   int64_t bytes = 0;
   Deadline deadline;
   uint64_t failures_seen = 0;  // Stream::failures() when the program was made.
   bool ordered = false;        // Whether it uses buffers that other programs can write.
   bool writes = false;         // Whether it writes such buffers.
-  bool sent = false;           // The stream's.
+
+  // The stream's.
+  uint64_t tag = 0;
+  uint64_t failures_seen_on_call = 0;
+  bool sent = false;
 };
 
 // Thread-safe. It starts a call when there is something to send, and when that ends for its age or

@@ -22,13 +22,14 @@ inline absl::Cord ToCord(const Bytes& bytes) {
   return absl::Cord(std::string(view));
 }
 
-// Fills `memory` from the start of `cord`, which is at least as long.
-inline void CopyCord(const absl::Cord& cord, std::span<std::byte> memory) {
-  for (const std::string_view piece : cord.Chunks()) {
-    if (memory.empty()) break;
-    const size_t size = std::min(piece.size(), memory.size());
-    std::memcpy(memory.data(), piece.data(), size);
-    memory = memory.subspan(size);
+// Fills `memory` from `cord`, which has that many bytes from `offset` on.
+inline void CopyCord(const absl::Cord& cord, std::span<std::byte> memory, size_t offset = 0) {
+  absl::Cord::CharIterator position = cord.char_begin();
+  for (size_t skip = offset; !memory.empty(); memory = memory.subspan(skip)) {
+    absl::Cord::Advance(&position, skip);
+    const std::string_view piece = absl::Cord::ChunkRemaining(position);
+    skip = std::min(piece.size(), memory.size());
+    std::memcpy(memory.data(), piece.data(), skip);
   }
 }
 

@@ -2,15 +2,21 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <new>
 #include <string>
 #include <utility>
 
 #include "client/cpp/wire/cords.h"
+#include "client/cpp/wire/ops.h"
 
 namespace gemmd::client {
 namespace {
+
+[[noreturn]] void Mismatch() {
+  throw Error(ErrorCode::kInternal, "the server's results do not match the program's outputs");
+}
 
 std::chrono::milliseconds Decode(const google::protobuf::Duration& duration) {
   return std::chrono::milliseconds(duration.seconds() * 1000 + duration.nanos() / 1'000'000);
@@ -28,9 +34,14 @@ CuteLayout DecodeLayout(const v1::CuteLayout& field) {
 // copy that fills them.
 std::shared_ptr<std::byte> Allocate(int64_t bytes) {
   constexpr int64_t kHugePage = 2 << 20;
+  if (bytes <= 64 << 10) {  // In one allocation with its count.
+    const auto block =
+        std::make_shared_for_overwrite<std::max_align_t[]>(bytes / sizeof(std::max_align_t) + 1);
+    return {block, reinterpret_cast<std::byte*>(block.get())};
+  }
   const bool huge = bytes >= 2 * kHugePage;
-  void* memory = huge ? std::aligned_alloc(kHugePage, RoundUp(bytes, kHugePage))
-                      : std::malloc(std::max<int64_t>(bytes, 1));
+  void* memory =
+      huge ? std::aligned_alloc(kHugePage, RoundUp(bytes, kHugePage)) : std::malloc(bytes);
   if (memory == nullptr) {
     throw Error(ErrorCode::kResourceExhausted,
                 "this process has no room for a result of " + std::to_string(bytes) + " bytes");
@@ -55,9 +66,6 @@ std::span<std::byte> Place(Matrix& matrix, int64_t bytes, std::span<std::byte> m
   return memory.first(bytes);
 }
 
-Matrix DecodeMatrix(const v1::Matrix& field, const std::shared_ptr<Hold>& hold,
-                    std::span<std::byte> memory = {});
-
 Scales DecodeRecipe(const v1::Scales& field) {
   return {
       static_cast<Recipe>(field.recipe()),
@@ -73,8 +81,8 @@ Window DecodeWindow(const v1::Window& field) {
   return window;
 }
 
-Matrix DecodeMatrix(const v1::Matrix& field, const std::shared_ptr<Hold>& hold,
-                    std::span<std::byte> memory) {
+Matrix DecodeMatrix(const v1::Matrix& field, const std::shared_ptr<Hold>& hold, Part part = {},
+                    std::span<std::byte> memory = {}) {
   Matrix matrix = {.rows = field.rows(),
                    .cols = field.cols(),
                    .order = static_cast<Order>(field.order()),
@@ -91,124 +99,48 @@ Matrix DecodeMatrix(const v1::Matrix& field, const std::shared_ptr<Hold>& hold,
   } else if (!field.value().empty()) {
     matrix.source = ValueRef{field.value()};
   } else if (matrix.type) {
+    const auto [share, rest] = std::div(static_cast<int64_t>(field.data().size()), part.count);
+    if (rest != 0) Mismatch();
     // The caller's memory need not have room for padding after the last element.
-    auto bytes = static_cast<int64_t>(field.data().size());
+    int64_t bytes = share;
     if (memory.data() != nullptr) bytes = std::min(bytes, matrix.storage().SpanBytes());
-    CopyCord(field.data(), Place(matrix, bytes, memory));
+    CopyCord(field.data(), Place(matrix, bytes, memory), part.index * share);
   }
   if (field.has_scales()) {
     Scales scales = DecodeRecipe(field.scales());
-    scales.matrix = DecodeMatrix(field.scales().matrix(), hold);
-    scales.multiplier = DecodeMatrix(field.scales().multiplier(), hold);
+    scales.matrix = DecodeMatrix(field.scales().matrix(), hold, part);
+    scales.multiplier = DecodeMatrix(field.scales().multiplier(), hold, part);
     matrix.scales = std::make_shared<const Scales>(std::move(scales));
   }
   return matrix;
 }
 
-// Walks a response in the order that the encoder walked its outputs.
-class Decoder {
- public:
-  Decoder(std::span<const ResultSlot> slots, Leases& leases, Fetches& fetches)
-      : slots_(slots), leases_(leases), fetches_(fetches) {}
-
-  AnyResult Take(const v1::OpResult& result) {
-    switch (result.kind_case()) {
-      case v1::OpResult::kGemm:
-        return TakeProduct(result.gemm());
-      case v1::OpResult::kGemmStridedBatched:
-        return TakeProduct(result.gemm_strided_batched());
-      case v1::OpResult::kGemmArray:
-        return TakeProducts(result.gemm_array());
-      case v1::OpResult::kGemmGrouped:
-        return GemmGroupedResult{Take(result.gemm_grouped().d())};
-      case v1::OpResult::kSwizzleScales:
-        return ScalesResult{TakeScales(result.swizzle_scales())};
-      case v1::OpResult::kUnswizzleScales:
-        return ScalesResult{TakeScales(result.unswizzle_scales())};
-      case v1::OpResult::kBlockScalesToMxfp8:
-        return ScalesResult{TakeScales(result.block_scales_to_mxfp8()),
-                            result.block_scales_to_mxfp8().inexact_scales()};
-      case v1::OpResult::kConvert:
-        return MatrixResult{Take(result.convert().output())};
-      case v1::OpResult::kDequantize:
-        return MatrixResult{Take(result.dequantize().output())};
-      case v1::OpResult::kElementwise:
-        return MatrixResult{Take(result.elementwise().output())};
-      case v1::OpResult::kQuantize:
-        return QuantizeResult{Take(result.quantize().output()),
-                              TakeIf(result.quantize().has_amax(), result.quantize().amax())};
-      case v1::OpResult::kAddRmsNorm:
-        return AddRmsNormResult{
-            Take(result.add_rms_norm().output()),
-            TakeIf(result.add_rms_norm().has_sum(), result.add_rms_norm().sum())};
-      case v1::OpResult::kTopK:
-        return TopKResult{Take(result.top_k().scores()), Take(result.top_k().indices())};
-      default:
-        Mismatch();
-    }
-  }
-
-  void ExpectEnd() const {
-    if (!slots_.empty()) Mismatch();
-  }
-
- private:
-  [[noreturn]] static void Mismatch() {
-    throw Error(ErrorCode::kInternal, "the server's results do not match the program's outputs");
-  }
-
-  template <typename Response>
-  GemmResult TakeProduct(const Response& response) {
-    return {Take(response.d()), TakeIf(response.has_pre_activation(), response.pre_activation()),
-            TakeIf(response.has_amax(), response.amax())};
-  }
-
-  GemmArrayResult TakeProducts(const v1::GemmArrayResponse& response) {
-    GemmArrayResult array;
-    array.results.reserve(response.results_size());
-    for (const v1::GemmResponse& one : response.results()) {
-      array.results.push_back(TakeProduct(one));
-    }
-    return array;
-  }
-
-  template <typename Response>
-  std::vector<Scales> TakeScales(const Response& response) {
-    std::vector<Scales> all;
-    for (const v1::Scales& field : response.scales()) {
-      all.push_back(DecodeRecipe(field));
-      all.back().matrix = Take(field.matrix());
-    }
-    return all;
-  }
-
-  Matrix TakeIf(bool present, const v1::Matrix& field) { return present ? Take(field) : Matrix(); }
-
-  Matrix Take(const v1::Matrix& field) {
-    if (slots_.empty()) Mismatch();
-    const ResultSlot& slot = slots_.front();
-    slots_ = slots_.subspan(1);
-    const auto& destination = slot.output->destination;
-    if (const auto* buffer = std::get_if<BufferRef>(&destination)) {
-      return DecodeMatrix(field, buffer->hold);
-    }
-    if (const auto* fresh = std::get_if<ToNewBuffer>(&destination)) {
-      return DecodeMatrix(field, leases_.Keep(field.buffer().id(), fresh->lease));
-    }
-    const auto* host = std::get_if<ToHost>(&destination);
-    const std::span<std::byte> memory = host != nullptr ? host->memory : std::span<std::byte>();
-    // A repeated request_id gets the first call's reply, wherever that put its results.
-    if (!field.has_buffer()) return DecodeMatrix(field, nullptr, memory);
-    return fetches_.Add(DecodeMatrix(field, leases_.Keep(field.buffer().id(), kTemporaryLease)),
-                        memory);
-  }
-
-  std::span<const ResultSlot> slots_;
-  Leases& leases_;
-  Fetches& fetches_;
-};
-
 }  // namespace
+
+Matrix Decoder::Take(const v1::Matrix& field) {
+  // A result of another kind of op leaves this one's fields unset.
+  if (slots.empty() || &field == &v1::Matrix::default_instance()) Mismatch();
+  const auto& destination = slots.front().output->destination;
+  slots = slots.subspan(1);
+  if (const auto* buffer = std::get_if<BufferRef>(&destination)) {
+    return DecodeMatrix(field, buffer->hold);
+  }
+  if (const auto* fresh = std::get_if<ToNewBuffer>(&destination)) {
+    return DecodeMatrix(field, leases_.Keep(field.buffer().id(), fresh->lease));
+  }
+  const auto* host = std::get_if<ToHost>(&destination);
+  const std::span<std::byte> memory = host != nullptr ? host->memory : std::span<std::byte>();
+  // A repeated request_id gets the first call's reply, wherever that put its results.
+  if (!field.has_buffer()) return DecodeMatrix(field, nullptr, part_, memory);
+  return fetches_.Add(DecodeMatrix(field, leases_.Keep(field.buffer().id(), kTemporaryLease)),
+                      memory);
+}
+
+Scales Decoder::Take(const v1::Scales& field) {
+  Scales scales = DecodeRecipe(field);
+  scales.matrix = Take(field.matrix());
+  return scales;
+}
 
 Matrix Fetches::Add(const Matrix& resident, std::span<std::byte> memory) {
   const auto* buffer = std::get_if<BufferRef>(&resident.source);
@@ -224,16 +156,35 @@ Matrix Fetches::Add(const Matrix& resident, std::span<std::byte> memory) {
   return host.WithScales(std::move(scales));
 }
 
-ProgramResult Decode(const v1::ExecuteResponse& response, std::span<const ResultSlot> slots,
-                     Leases& leases, Fetches& fetches) {
-  const v1::CallStats& stats = response.stats();
+ProgramResult Decode(const Answer& answer, const Program& program,
+                     std::span<const ResultSlot> slots, Leases& leases, Fetches& fetches) {
+  const v1::CallStats& stats = answer.stats;
   ProgramResult result = {.stats = {stats.queue_seconds(), stats.copy_in_seconds(),
                                     stats.compute_seconds(), stats.copy_out_seconds(),
                                     stats.batch_size(), stats.kernel()}};
-  result.results.reserve(response.results_size());
-  Decoder decoder(slots, leases, fetches);
-  for (const v1::OpResult& one : response.results()) result.results.push_back(decoder.Take(one));
-  decoder.ExpectEnd();
+  result.results.reserve(program.ops().size());
+  if (answer.ops != nullptr && std::ssize(*answer.ops) != answer.results.size()) Mismatch();
+  Decoder decoder(answer.part, leases, fetches);
+  int index = 0;  // Inputs are no ops to the server.
+  int taken = 0;
+  for (const AnyOp& op : program.ops()) {
+    if (std::holds_alternative<ProgramInput>(op)) {
+      result.results.emplace_back(MatrixResult());
+      continue;
+    }
+    const auto others = std::ranges::find_if(slots, [&](auto& slot) { return slot.op != index; });
+    decoder.slots = {slots.begin(), others};
+    slots = {others, slots.end()};
+    const bool answered =
+        taken < answer.results.size() && (answer.ops == nullptr || (*answer.ops)[taken] == index);
+    DecodeOp(decoder, op, answered ? &answer.results[taken++] : nullptr, result.results);
+    const bool missing = answered ? !decoder.slots.empty()
+                                  : answer.ops == nullptr ||
+                                        std::ranges::any_of(decoder.slots, &ResultSlot::to_host);
+    if (missing) Mismatch();
+    ++index;
+  }
+  if (taken != answer.results.size()) Mismatch();
   return result;
 }
 
@@ -290,8 +241,13 @@ ServerInfo Decode(const v1::GetServerInfoResponse& info) {
                      .max_connections = limits.max_connections(),
                      .max_connection_calls = limits.max_connection_calls(),
                      .max_transport_bytes = limits.max_transport_bytes(),
-                     .max_connection_age = Decode(limits.max_connection_age())},
-          .tenant = info.tenant()};
+                     .max_connection_age = Decode(limits.max_connection_age()),
+                     .max_tenant_programs = limits.max_tenant_programs(),
+                     .max_tenant_program_bytes = limits.max_tenant_program_bytes(),
+                     .max_tenant_graphs = limits.max_tenant_graphs(),
+                     .max_tenant_graph_bytes = limits.max_tenant_graph_bytes()},
+          .tenant = info.tenant(),
+          .blas_library = info.blas_library()};
 }
 
 }  // namespace gemmd::client

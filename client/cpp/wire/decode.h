@@ -8,6 +8,7 @@
 #include "client/cpp/replicas/leases.h"
 #include "client/cpp/transport/transfer.h"
 #include "client/cpp/wire/encode.h"
+#include "client/cpp/wire/payload.h"
 #include "gemmd/buffer.h"
 #include "gemmd/server_info.h"
 #include "gemmd/v1/service.pb.h"
@@ -24,9 +25,17 @@ struct Fetches {
   Matrix Add(const Matrix& resident, std::span<std::byte> memory = {});
 };
 
+// A server's reply to one call.
+struct Answer {
+  const google::protobuf::RepeatedPtrField<v1::OpResult>& results;
+  const v1::CallStats& stats;
+  Part part{};
+  const std::vector<int>* ops = nullptr;  // Those that have a result here, if not all do.
+};
+
 // Results that took a detour through a buffer are added to `fetches`. Throws Error.
-ProgramResult Decode(const v1::ExecuteResponse& response, std::span<const ResultSlot> slots,
-                     Leases& leases, Fetches& fetches);
+ProgramResult Decode(const Answer& answer, const Program& program,
+                     std::span<const ResultSlot> slots, Leases& leases, Fetches& fetches);
 // Every reference in the result gets `hold`.
 Buffer Decode(const v1::Buffer& buffer, const std::shared_ptr<Hold>& hold);
 Failure Decode(const v1::ProgramError& error);

@@ -4,13 +4,14 @@
 #include <chrono>
 #include <cstdint>
 #include <optional>
-#include <string>
+#include <span>
 
 #include <absl/container/inlined_vector.h>
 
+#include "client/cpp/wire/footprint.h"
 #include "gemmd/options.h"
 #include "gemmd/program.h"
-#include "gemmd/v1/program.pb.h"
+#include "gemmd/v1/prepared.pb.h"
 
 namespace gemmd::client {
 
@@ -33,35 +34,25 @@ struct HostOperand {
 
 // One result, in the order that results appear in a response.
 struct ResultSlot {
-  const Output* output;
-  v1::Output* field;
-  double guessed_bytes;  // 0 if it does not come to the host, or if its shape is unknown here.
-  bool to_host;
+  const Output* output = nullptr;
+  v1::Output* field = nullptr;
+  int op = 0;
+  double guessed_bytes = 0;  // 0 if it does not come to the host, or if its shape is unknown here.
+  bool to_host = false;
 };
 
-using BufferRefs = absl::InlinedVector<const BufferRef*, 2>;
-
-// A program as a message, less its host operands. It points into the Program that it came from.
-class Request {
-  // A small product's message is a handful of objects, which all fit here.
-  alignas(16) char first_block_[1280];
-  google::protobuf::Arena arena_{first_block_, sizeof(first_block_)};
-
- public:
-  Request(const Program& program, const CallOptions& options);
-
-  v1::TaggedProgram& tagged = *google::protobuf::Arena::Create<v1::TaggedProgram>(&arena_);
-  v1::ExecuteRequest& message = *tagged.mutable_program();
+// What a message leaves to be decided. It points into the message, and into what was encoded.
+struct Manifest : Footprint {
   absl::InlinedVector<HostOperand, 3> operands;
   absl::InlinedVector<ResultSlot, 1> slots;
-  BufferRefs reads;  // Buffers that it has by id; named ones never change.
-  BufferRefs writes;
-  BufferRefs named;
-  int64_t operand_bytes = 0;
-  double guessed_result_bytes = 0;
-  bool creates_buffers = false;
-  bool keeps_results = false;  // Whether some of those are for the caller.
 };
+
+// These three leave out the elements of host matrices. The first throws Error if there are inputs.
+Manifest Encode(const Program& program, const CallOptions& options, v1::ExecuteRequest& request);
+// Results are guessed for `open_rows` rows in each input that leaves them open.
+Manifest Encode(const Program& program, int64_t open_rows, v1::PrepareProgramRequest& request);
+Manifest Encode(std::span<const Matrix> inputs, int64_t repeat, const CallOptions& options,
+                v1::RunProgramRequest& request);
 
 // The type, shape, strides and scales of `matrix`, without any source.
 void EncodeDescription(const Matrix& matrix, v1::Matrix& field);

@@ -1,41 +1,35 @@
-// The buffers that some calls read and write.
+// The buffers that a call touches, and roughly how many bytes it moves.
 #pragma once
 
-#include <algorithm>
-#include <string>
-#include <unordered_set>
+#include <cstdint>
+#include <variant>
 
-#include "client/cpp/wire/encode.h"
+#include <absl/container/inlined_vector.h>
+
+#include "gemmd/matrix.h"
 
 namespace gemmd::client {
 
-// Coarser than the server's rule: it knows buffers, not their byte ranges.
-class Footprint {
- public:
-  void Add(const Request& request) {
-    for (const BufferRef* buffer : request.reads) reads_.insert(buffer->id);
-    for (const BufferRef* buffer : request.writes) writes_.insert(buffer->id);
+using BufferRefs = absl::InlinedVector<const BufferRef*, 2>;
+
+// It points into the call's arguments.
+struct Footprint {
+  // Counts the elements of an operand, but not its scales.
+  void AddOperand(const Matrix& matrix) {
+    if (const auto* bytes = std::get_if<Bytes>(&matrix.source)) {
+      operand_bytes += bytes->size();
+    } else if (const auto* buffer = std::get_if<BufferRef>(&matrix.source)) {
+      (buffer->id.empty() ? named : reads).push_back(buffer);
+    }
   }
 
-  // Whether `request` touches a buffer that these calls write.
-  bool Feeds(const Request& request) const {
-    return Meets(request.reads, writes_) || Meets(request.writes, writes_);
-  }
-  // Whether the order of `request` and these calls matters.
-  bool ConflictsWith(const Request& request) const {
-    return Feeds(request) || Meets(request.writes, reads_);
-  }
-
- private:
-  using Ids = std::unordered_set<std::string>;
-
-  static bool Meets(const BufferRefs& buffers, const Ids& ids) {
-    return !ids.empty() &&
-           std::ranges::any_of(buffers, [&](const auto* one) { return ids.contains(one->id); });
-  }
-
-  Ids reads_;
-  Ids writes_;
+  BufferRefs reads;  // Buffers that it has by id; named ones never change.
+  BufferRefs writes;
+  BufferRefs named;
+  int64_t operand_bytes = 0;
+  double guessed_result_bytes = 0;
+  bool creates_buffers = false;
+  bool keeps_results = false;  // Whether some of those are for the caller.
 };
 
 }  // namespace gemmd::client

@@ -59,7 +59,7 @@ class Client {
   // calls, but must not throw or wait for another callback.
   void Submit(Program program, Callback<ProgramResult> done, const CallOptions& options = {});
   std::future<ProgramResult> Submit(Program program, const CallOptions& options = {}) {
-    return Promise<ProgramResult>(std::move(program), options);
+    return Promise<ProgramResult>(options, std::move(program));
   }
   template <Operation Op>
   void Submit(Op op, std::type_identity_t<Callback<Reply<Op>>> done,
@@ -72,7 +72,21 @@ class Client {
   }
   template <Operation Op>
   std::future<Reply<Op>> Submit(Op op, const CallOptions& options = {}) {
-    return Promise<Reply<Op>>(std::move(op), options);
+    return Promise<Reply<Op>>(options, std::move(op));
+  }
+
+  // Has a server check and keep `program`, whose host matrices are constants: borrowed ones are
+  // copied now. A server that has forgotten it, or has never seen it, is given it again as needed.
+  PreparedProgram Prepare(Program program, const CallOptions& options = {});
+  // Run and Submit for a prepared program. It takes a matrix without scales for each of its inputs,
+  // in host memory or in a buffer.
+  ProgramResult Run(const PreparedProgram& program, std::vector<Matrix> inputs,
+                    const CallOptions& options = {});
+  void Submit(const PreparedProgram& program, std::vector<Matrix> inputs,
+              Callback<ProgramResult> done, const CallOptions& options = {});
+  std::future<ProgramResult> Submit(const PreparedProgram& program, std::vector<Matrix> inputs,
+                                    const CallOptions& options = {}) {
+    return Promise<ProgramResult>(options, program, std::move(inputs));
   }
 
   // Makes a buffer full of zeros.
@@ -118,15 +132,15 @@ class Client {
   static Reply<Op> ReplyOf(ProgramResult&& result) {
     return {std::get<typename Op::Result>(std::move(result.results[0])), std::move(result.stats)};
   }
-  template <typename T, typename Work>
-  std::future<T> Promise(Work&& work, const CallOptions& options) {
+  template <typename T, typename... Work>
+  std::future<T> Promise(const CallOptions& options, Work&&... work) {
     auto promise = std::make_shared<std::promise<T>>();
     Callback<T> fulfil = [promise](Outcome<T> outcome) {
       if (outcome.ok()) return promise->set_value(std::move(outcome.value()));
       promise->set_exception(std::make_exception_ptr(outcome.error()));
     };
     std::future<T> future = promise->get_future();
-    Submit(std::forward<Work>(work), std::move(fulfil), options);
+    Submit(std::forward<Work>(work)..., std::move(fulfil), options);
     Flush();
     return future;
   }

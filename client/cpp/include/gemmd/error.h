@@ -56,6 +56,7 @@ enum class ErrorReason : uint8_t {
   kNotAnOperator,
   kDeviceFailed,
   kStreamExpired,
+  kProgramNotFound,
 };
 
 // "INVALID_ARGUMENT", "NOT_FOUND", ...

@@ -4,6 +4,8 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
+#include <optional>
 #include <string>
 #include <type_traits>
 #include <utility>
@@ -14,10 +16,24 @@
 
 namespace gemmd {
 
+namespace client {
+class Prepared;
+}
+
+// A matrix that each call of a prepared program brings.
+struct ProgramInput {
+  DataType type{};   // Required.
+  int64_t rows = 0;  // With `open_rows`, only an example to check the program with; 0 stands for 1.
+  int64_t cols = 0;
+  bool open_rows = false;  // Each call may have another number of rows.
+  std::optional<int64_t> batch_count{};
+  std::string name{};  // Optional: for Matrix::Value, and for messages.
+};
+
 // Later releases add alternatives to both.
 using AnyOp =
     std::variant<Gemm, GemmArray, SwizzleScales, UnswizzleScales, BlockScalesToMxfp8, Convert,
-                 Quantize, Dequantize, Elementwise, AddRmsNorm, TopK, GemmGrouped>;
+                 Quantize, Dequantize, Elementwise, AddRmsNorm, TopK, GemmGrouped, ProgramInput>;
 using AnyResult = std::variant<GemmResult, GemmArrayResult, ScalesResult, MatrixResult,
                                QuantizeResult, AddRmsNormResult, TopKResult, GemmGroupedResult>;
 
@@ -52,10 +68,47 @@ class Program {
     return value;
   }
 
+  // Declares the next input, and returns it as an operand for later ops. A program with inputs runs
+  // only through Client::Prepare.
+  Matrix Input(ProgramInput input) {
+    if (input.name.empty()) input.name = "%" + std::to_string(ops_.size());
+    Matrix value = Matrix::Value(input.name);
+    ops_.emplace_back(std::move(input));
+    return value;
+  }
+
+  // With the inputs, in the order added.
   const std::vector<AnyOp>& ops() const { return ops_; }
 
  private:
   std::vector<AnyOp> ops_;
+};
+
+// A program that servers check and plan once, so that a call brings only its inputs.
+//
+//   Program program;
+//   Matrix queries = program.Input({.type = DataType::kF32, .cols = 768, .open_rows = true});
+//   Step best = program.Add(TopK{program.Define(Gemm{.a = queries, .b = table}), 10});
+//   PreparedProgram search = client.Prepare(program);
+//   Matrix indices = client.Run(search, {some_queries})[best].indices;
+//
+// Copies are cheap, and any thread may use them with any client. They keep the program's buffers
+// alive.
+class PreparedProgram {
+ public:
+  // The same program, whose ops run `times` times in each call. Every round sees the same inputs,
+  // and the buffers as the round before left them. The results are those of the last.
+  [[nodiscard]] PreparedProgram Repeated(int64_t times) const {
+    PreparedProgram repeated = *this;
+    repeated.repeat_ = times;
+    return repeated;
+  }
+
+ private:
+  friend class Client;
+
+  std::shared_ptr<client::Prepared> prepared_;
+  int64_t repeat_ = 1;
 };
 
 // Where the server spent a call's time. Copy and compute times are those of the whole batch.
@@ -69,7 +122,9 @@ struct CallStats {
 };
 
 struct ProgramResult {
-  std::vector<AnyResult> results{};  // One for each op.
+  // One for each of Program::ops. In a prepared program, that of an op which returns nothing to the
+  // host and makes no buffer is empty.
+  std::vector<AnyResult> results{};
   CallStats stats{};
 
   template <typename Result>

@@ -8,7 +8,9 @@
 
 namespace gemmd {
 
-struct ServerLimits {
+// The tag is part of the symbol of every function that passes these two, so a program that was
+// built when they had fewer fields still gets the structs that it knows.
+struct [[gnu::abi_tag("v2")]] ServerLimits {
   int64_t max_message_bytes = 0;
   int64_t max_list_entries = 0;
   int64_t max_ops = 0;
@@ -27,9 +29,13 @@ struct ServerLimits {
   int64_t max_connection_calls = 0;
   int64_t max_transport_bytes = 0;
   std::chrono::milliseconds max_connection_age{};  // 0: for ever.
+  int64_t max_tenant_programs = 0;
+  int64_t max_tenant_program_bytes = 0;
+  int64_t max_tenant_graphs = 0;
+  int64_t max_tenant_graph_bytes = 0;
 };
 
-struct ServerInfo {
+struct [[gnu::abi_tag("v2")]] ServerInfo {
   std::string version{};
   std::string instance_id{};
   std::string direct_address{};
@@ -40,7 +46,8 @@ struct ServerInfo {
   int64_t resident_bytes = 0;
   int32_t lanes = 0;
   ServerLimits limits{};
-  std::string tenant{};  // The caller's.
+  std::string tenant{};        // The caller's.
+  std::string blas_library{};  // Such as "cuBLAS 13.1.0".
 };
 
 struct TenantUsage {
