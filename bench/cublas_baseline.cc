@@ -33,6 +33,15 @@ uint32_t AlignmentOf(const void* address) {
   return static_cast<uint32_t>(bits & -bits);
 }
 
+double SecondsInGraph(cudaStream_t stream, const std::function<void(int)>& launch) {
+  constexpr int kLaunches = 100;
+  const auto replay = Captured(stream, [&] {
+    for (int i = 0; i < kLaunches; ++i) launch(i);
+  });
+  replay();
+  return SecondsPerLaunch(stream, 4, [&](int /*i*/) { replay(); }) / kLaunches;
+}
+
 }  // namespace
 
 void Expect(cublasStatus_t status, const std::string& doing) {
@@ -66,7 +75,7 @@ CublasBaseline::CublasBaseline(const Tensor& a, const Tensor& b, const Tensor& d
   result_ = Describe(d, d.batch);
   DescribeOperation(first, second, d.type, options.precision);
   if (options.configure) options.configure(operation_.get(), swapped_);
-  ChooseAlgorithm(a, b, d);
+  ChooseAlgorithm(a, b, d, options.in_graphs);
 }
 
 // Describes the matrix, or its transpose, whichever is column-major.
@@ -116,7 +125,8 @@ void CublasBaseline::DescribeOperation(const Layout& first, const Layout& second
   set_transpose(CUBLASLT_MATMUL_DESC_TRANSB, second);
 }
 
-void CublasBaseline::ChooseAlgorithm(const Tensor& a, const Tensor& b, const Tensor& d) {
+void CublasBaseline::ChooseAlgorithm(const Tensor& a, const Tensor& b, const Tensor& d,
+                                     bool in_graphs) {
   cublasLtMatmulPreference_t preference = nullptr;
   Expect(cublasLtMatmulPreferenceCreate(&preference), "creating a preference");
   const Owned<cublasLtMatmulPreference_t, cublasLtMatmulPreferenceDestroy> owned(preference);
@@ -149,7 +159,9 @@ void CublasBaseline::ChooseAlgorithm(const Tensor& a, const Tensor& b, const Ten
     algorithm_ = candidates[index].algo;
     if (Launch(a.data, b.data, d.data) != CUBLAS_STATUS_SUCCESS) continue;
     double seconds = SecondsPerLaunch(stream_, 1, run);
-    if (seconds < kSecondsPerTrial) {
+    if (in_graphs) {
+      seconds = SecondsInGraph(stream_, run);
+    } else if (seconds < kSecondsPerTrial) {
       const double launches = std::clamp(kSecondsPerTrial / seconds, 2.0, 50.0);
       seconds = SecondsPerLaunch(stream_, static_cast<int>(launches), run);
     }

@@ -19,6 +19,8 @@ struct CublasOptions {
   // Sets further attributes, such as FP8 scales. If `swapped`, cuBLASLt's A is our B, transposed:
   // that is how it writes a row-major D.
   std::function<void(cublasLtMatmulDesc_t operation, bool swapped)> configure;
+  // Times the candidates in CUDA graphs. Outside one, a small product is as slow as its launch.
+  bool in_graphs = false;
 };
 
 cudaDataType CudaType(DataType type);
@@ -43,7 +45,7 @@ class CublasBaseline {
   static MatrixLayout Describe(const Layout& layout, int64_t batch);
   void DescribeOperation(const Layout& first, const Layout& second, DataType result,
                          Precision precision);
-  void ChooseAlgorithm(const Tensor& a, const Tensor& b, const Tensor& d);
+  void ChooseAlgorithm(const Tensor& a, const Tensor& b, const Tensor& d, bool in_graphs);
   cublasStatus_t Launch(const void* a, const void* b, void* d) const;
 
   cudaStream_t stream_;

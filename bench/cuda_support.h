@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -52,6 +53,21 @@ inline CudaEvent Mark(cudaStream_t stream) {
   CudaEvent owned(event);
   Check(cudaEventRecord(event, stream), "recording an event");
   return owned;
+}
+
+// Returns a function that replays what `enqueue` puts on the stream, as a CUDA graph: back to back,
+// with none of the host's time between launches.
+inline std::function<void()> Captured(cudaStream_t stream, const std::function<void()>& enqueue) {
+  cudaGraph_t graph = nullptr;
+  cudaGraphExec_t instance = nullptr;
+  Check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), "starting a capture");
+  enqueue();
+  Check(cudaStreamEndCapture(stream, &graph), "ending a capture");
+  const Owned<cudaGraph_t, cudaGraphDestroy> owned(graph);
+  Check(cudaGraphInstantiate(&instance, graph, 0), "instantiating a graph");
+  return [stream, shared = std::shared_ptr<CUgraphExec_st>(instance, cudaGraphExecDestroy)] {
+    Check(cudaGraphLaunch(shared.get(), stream), "replaying a graph");
+  };
 }
 
 // Enqueues launch(0) to launch(count - 1) back to back, and returns the seconds that each took.

@@ -65,19 +65,6 @@ class Graph {
 
 }  // namespace
 
-std::function<void()> Captured(cudaStream_t stream, const std::function<void()>& enqueue) {
-  cudaGraph_t graph = nullptr;
-  cudaGraphExec_t instance = nullptr;
-  Check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), "starting a capture");
-  enqueue();
-  Check(cudaStreamEndCapture(stream, &graph), "ending a capture");
-  const Owned<cudaGraph_t, cudaGraphDestroy> owned(graph);
-  Check(cudaGraphInstantiate(&instance, graph), "instantiating a graph");
-  return [stream, shared = std::shared_ptr<CUgraphExec_st>(instance, cudaGraphExecDestroy)] {
-    Check(cudaGraphLaunch(shared.get(), stream), "replaying a graph");
-  };
-}
-
 void FillRandom(const Tensor& tensor, cudaStream_t stream) {
   static uint64_t seed = 0;
   DataType type = tensor.type == DataType::kF8E8M0 ? DataType::kU8 : tensor.type;

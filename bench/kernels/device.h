@@ -29,10 +29,6 @@ DeviceMemory Upload(const void* from, int64_t bytes);
 // when its turn comes again.
 int SetsFor(int64_t bytes);
 
-// Returns a function that replays what `enqueue` puts on the stream, as a CUDA graph: back to back,
-// with none of the host's time between launches.
-std::function<void()> Captured(cudaStream_t stream, const std::function<void()>& enqueue);
-
 // The microseconds of `launch(set)` and of a copy that moves as many bytes, read plus written. Each
 // is timed as back-to-back calls in a CUDA graph, and the copy is the faster of cudaMemcpyAsync and
 // a plain kernel.

@@ -15,7 +15,7 @@ add_executable(gemmd-echo echo_server.cc)
 target_link_libraries(gemmd-echo PRIVATE gemmd_allocator gemmd_echo_proto)
 
 add_executable(gemmd-bench-service
-  calls.cc echo.cc in_process.cc main.cc overload.cc bench_fixture.cc transfers.cc)
+  calls.cc chain.cc chain_add.cu echo.cc in_process.cc main.cc overload.cc bench_fixture.cc transfers.cc)
 target_link_libraries(gemmd-bench-service PRIVATE
   gemmd_bench_report gemmd_cublas_baseline gemmd_echo_proto gemmd_load gemmd_proto
   gemmd_test_server nlohmann_json::nlohmann_json)

@@ -14,6 +14,9 @@ void Merging(BenchFixture& fixture, const Reporter& report);
 void Resident(BenchFixture& fixture, const Reporter& report);
 void HostMemory(BenchFixture& fixture, const Reporter& report);
 
+// One long call: chain.cc.
+void Chain(BenchFixture& fixture, const Reporter& report);
+
 // Too many calls: overload.cc.
 void Overload(BenchFixture& fixture, const Reporter& report);
 

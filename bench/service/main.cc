@@ -12,6 +12,7 @@ int main(int argc, char** argv) {
                           {"service/unary", staged(bench::Unary)},
                           {"service/stream", staged(bench::Streams)},
                           {"service/merging", staged(bench::Merging)},
+                          {"service/chain", staged(bench::Chain)},
                           {"service/resident", staged(bench::Resident)},
                           {"service/overload", staged(bench::Overload)},
                           {"service/shared_memory", staged(bench::SharedMemory)},
