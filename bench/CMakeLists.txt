@@ -8,6 +8,7 @@ target_link_libraries(gemmd_bench_report PRIVATE nlohmann_json::nlohmann_json)
 add_library(gemmd_cublas_baseline STATIC cublas_baseline.cc)
 target_link_libraries(gemmd_cublas_baseline PUBLIC gemmd_common CUDA::cublasLt CUDA::cudart)
 
+add_subdirectory(host)
 add_subdirectory(kernels)
 add_subdirectory(service)
 

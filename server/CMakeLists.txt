@@ -40,12 +40,14 @@ target_include_directories(gemmd_health_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINA
 target_compile_options(gemmd_health_proto PRIVATE -w)
 target_link_libraries(gemmd_health_proto PUBLIC protobuf::libprotobuf)
 gemmd_layer(gemmd_calls calls/
-  SOURCES accounts.cc call.cc failed_writes.cc immediate_calls.cc request_log.cc
-  USES gemmd_decode gemmd_metrics gemmd_scheduler)
+  SOURCES accounts.cc call.cc failed_writes.cc immediate_calls.cc packed_calls.cc programs.cc
+    request_log.cc
+  USES gemmd_decode gemmd_metrics gemmd_scheduler OpenSSL::Crypto)
 gemmd_layer(gemmd_decode decode/
-  SOURCES decode_program.cc decoder.cc geometry.cc matrix_wire.cc nested_wire.cc numbers_wire.cc
-    operands.cc outputs.cc ops/gemm.cc ops/grouped_gemm.cc ops/matrix_ops.cc ops/quantize.cc
-    ops/swizzle.cc
+  SOURCES arguments.cc decode_program.cc decoder.cc geometry.cc inputs.cc matrix_wire.cc messages.cc
+    nested_wire.cc numbers_wire.cc operands.cc outputs.cc reply_template.cc wire_enums.cc
+    ops/add_rms_norm.cc ops/convert.cc ops/elementwise.cc ops/gemm.cc ops/grouped_gemm.cc
+    ops/quantize.cc ops/swizzle.cc ops/top_k.cc
   USES gemmd_buffers gemmd_cuda_headers gemmd_proto)
 gemmd_layer(gemmd_auth auth/
   SOURCES pem.cc tokens.cc watched_files.cc
@@ -66,38 +68,45 @@ gemmd_layer(gemmd_scheduler scheduler/
   SOURCES batch_runner.cc fair_queue.cc hazards.cc scheduler.cc
   USES gemmd_batching absl::btree absl::clock_interface absl::flat_hash_map absl::synchronization)
 gemmd_layer(gemmd_batching batching/
-  SOURCES merge_keys.cc merged_program.cc
-  USES gemmd_program absl::hash)
+  SOURCES merger.cc
+  USES gemmd_program)
 gemmd_layer(gemmd_buffers buffers/
   SOURCES buffer_store.cc shared_memory.cc
   USES gemmd_program absl::btree absl::check absl::clock_interface absl::flat_hash_map
     absl::synchronization)
 gemmd_layer(gemmd_cpu backend/cpu/
-  SOURCES cpu_backend.cc matrix_ops.cc products.cc routing_ops.cc scale_ops.cc
+  SOURCES cpu_backend.cc host_memory.cc matrix_ops.cc products.cc routing_ops.cc scale_ops.cc
   USES gemmd_program gemmd_cuda_headers ${OpenBLAS_LIBRARIES})
 target_include_directories(gemmd_cpu SYSTEM PRIVATE ${OpenBLAS_INCLUDE_DIRS})
 gemmd_layer(gemmd_cuda backend/cuda/
-  SOURCES cuda_backend.cc gpu.cc run/cublas.cc run/cuda_lane.cc run/launcher.cc run/reply_blocks.cc
+  SOURCES cuda_backend.cc cuda_executable.cc gpu.cc lt_descriptors.cc lt_library.cc memory_pool.cc
+    run/cuda_lane.cc run/graph_recorder.cc run/launcher.cc run/lt_runner.cc run/reply_blocks.cc
     run/staging.cc run/warm_up.cc
-  USES gemmd_planner gemmd_kernels gemmd_cuda_headers CUDA::cublas CUDA::cublasLt
-    absl::flat_hash_map absl::synchronization)
+  USES gemmd_planner gemmd_probe gemmd_kernels gemmd_cuda_headers CUDA::cublasLt)
+gemmd_layer(gemmd_probe backend/cuda/run/
+  SOURCES probe.cu
+  USES gemmd_common CUDA::cudart)
 gemmd_layer(gemmd_planner backend/cuda/plan/
-  SOURCES algorithm_tuner.cc gemm_plan.cc grouped_plan.cc lt_method.cc lt_plan.cc lt_shape.cc
-    own_kernels.cc planner.cc shared_memory_plan.cc
-  USES gemmd_program gemmd_kernels absl::flat_hash_map absl::synchronization absl::inlined_vector)
+  SOURCES algorithm_tuner.cc gemm_plan.cc grouped_plan.cc library_defects.cc lt_method.cc lt_plan.cc
+    lt_shape.cc own_kernels.cc planner.cc shared_memory_plan.cc
+  USES gemmd_program gemmd_kernels)
 gemmd_layer(gemmd_program program/
-  SOURCES arena.cc cost.cc footprint.cc nested_storage.cc overlap.cc program.cc tiled_search.cc
-    view.cc
-  USES gemmd_base gemmd_common absl::cord)
+  SOURCES arena.cc cost.cc dataflow.cc executable.cc footprint.cc merge_key.cc nested_storage.cc
+    ops.cc overlap.cc program.cc tiled_search.cc view.cc
+  USES gemmd_base gemmd_common absl::hash absl::inlined_vector)
 gemmd_layer(gemmd_base base/
   SOURCES errors.cc
-  USES absl::cord absl::status absl::status_macros absl::statusor absl::strings absl::time)
+  USES absl::cord absl::flat_hash_map absl::synchronization absl::status absl::status_macros
+    absl::statusor absl::strings absl::time)
 
 gemmd_test(server_parts_test
   SOURCES backend/cuda/plan/algorithm_tuner_test.cc backend/cuda/plan/planner_test.cc
-    buffers/buffer_store_test.cc program/placement_test.cc scheduler/hazards_test.cc
+    base/lru_cache_test.cc buffers/buffer_store_test.cc program/placement_test.cc scheduler/hazards_test.cc
     scheduler/scheduler_test.cc
   LIBRARIES gemmd_buffers gemmd_planner gemmd_scheduler)
+gemmd_test(server_calls_test
+  SOURCES batching/merger_test.cc calls/request_log_test.cc decode/decode_test.cc
+  LIBRARIES gemmd_calls gemmd_cpu)
 gemmd_test(server_setup_test
   SOURCES auth/tokens_test.cc config_test.cc flag_reader_test.cc preload/shards_test.cc
     preload/weights_test.cc process/logging_test.cc

@@ -22,6 +22,7 @@ namespace gemmd::server {
 namespace {
 
 constexpr absl::Duration kHealthInterval = absl::Milliseconds(100);
+constexpr absl::Duration kReleaseInterval = absl::Seconds(1);
 constexpr absl::Duration kPreloadInterval = absl::Seconds(1);
 // How long a server with a dead device goes on answering, so that its refusals get out.
 constexpr absl::Duration kLastWords = absl::Seconds(1);
@@ -87,6 +88,7 @@ class Server {
  private:
   absl::Status Assemble() {
     const bool many_tenants = config_.endpoint.authenticates();
+    backend_.SetLimits(limits_);
     if (limits_.max_shared_bytes > 0) {
       ABSL_ASSIGN_OR_RETURN(shared_memory_, SharedMemory::Start(backend_, store_, many_tenants));
     }
@@ -95,7 +97,7 @@ class Server {
       ABSL_ASSIGN_OR_RETURN(lanes.emplace_back(), backend_.NewLane(/*urgent=*/i == 0));
     }
     scheduler_.emplace(
-        std::move(lanes), absl::Clock::GetRealClock(),
+        backend_, backend_.info().speeds, std::move(lanes), absl::Clock::GetRealClock(),
         Scheduler::Options{.max_jobs = limits_.max_queued_requests,
                            .many_tenants = many_tenants,
                            .hang_timeout = config_.hang_timeout,
@@ -106,6 +108,7 @@ class Server {
       preloader_.emplace(config_.preload, backend_, std::move(lane), store_,
                          [this] { return stop_.Arrived(); });
     }
+    releases_.emplace(kReleaseInterval, [this] { backend_.ReleaseIdleMemory(); });
     services_.emplace(backend_, store_, shared_memory_.get(), *scheduler_, accounts_, metrics_,
                       limits_, instance_id_, config_.advertise_address, config_.lanes,
                       many_tenants);
@@ -114,6 +117,12 @@ class Server {
   }
 
   Usage UsageNow() {
+    CacheUsage prepared;
+    CacheUsage compiled;
+    accounts_.ForEach([&](const Account& account) {
+      prepared += account.programs.prepared_usage();
+      compiled += account.programs.decoded_usage();
+    });
     return {.queued_requests = scheduler_->jobs(),
             .queued_bytes = accounts_.queued_bytes().used(),
             .buffers = store_.buffers().used(),
@@ -122,6 +131,8 @@ class Server {
             .preloaded_bytes = store_.HeldBy(kPreloaded).resident_bytes,
             .max_queued_bytes = limits_.max_queued_bytes,
             .max_resident_bytes = limits_.max_resident_bytes,
+            .prepared_programs = prepared,
+            .compiled_programs = compiled,
             .device = backend_.counters(),
             .tls_failing = rpc_->tls_failing(),
             .tokens_failing = rpc_->tokens_failing(),
@@ -162,6 +173,7 @@ class Server {
   std::optional<Scheduler> scheduler_;
   std::optional<Preloader> preloader_;
   std::optional<Periodic> reloads_;
+  std::optional<Periodic> releases_;
   std::optional<Services> services_;
   std::unique_ptr<RpcServer> rpc_;
   std::unique_ptr<HttpServer> http_;

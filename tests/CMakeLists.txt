@@ -14,7 +14,7 @@ target_link_libraries(gemmd_test_mutation PUBLIC protobuf::libprotobuf)
 add_library(gemmd_test_support STATIC
   reference/dense.cc reference/experts.cc reference/numbers.cc reference/product.cc reference/scales.cc
   support/client.cc support/gemm_case.cc support/grouped_case.cc
-  support/random_cases.cc support/server_test.cc support/storage.cc)
+  support/random_cases.cc support/rehearsal.cc support/server_test.cc support/storage.cc)
 # Quantizing is specified rounding by rounding, so the reference must not fuse any.
 target_compile_options(gemmd_test_support PRIVATE -ffp-contract=off)
 target_link_libraries(gemmd_test_support
@@ -34,7 +34,8 @@ find_package(OpenSSL 3 REQUIRED)
 gemmd_test(serving_test
   SOURCES serving/batching_test.cc serving/buffers_test.cc serving/certificates.cc
     serving/connections_test.cc serving/faults_test.cc serving/limits_test.cc
-    serving/operations_test.cc serving/preload_test.cc serving/process_test.cc
+    serving/operations_test.cc serving/preload_test.cc serving/prepared_test.cc
+    serving/process_test.cc
     serving/shared_memory_test.cc serving/stream_test.cc serving/tenants_test.cc serving/tls_test.cc
   LIBRARIES gemmd_test_support nlohmann_json::nlohmann_json OpenSSL::Crypto)
 
@@ -47,13 +48,26 @@ install(TARGETS gemmd-faulty RUNTIME DESTINATION bin COMPONENT kit EXCLUDE_FROM_
 gemmd_test(soak_test SOURCES soak/soak_test.cc soak/traffic.cc
   LIBRARIES gemmd_test_support CUDA::cudart)
 
-# The same suite through the GPU's planner, with the plans run on the CPU.
+gemmd_test(exactness_test
+  SOURCES exactness/checker.cu exactness/exactness_test.cc exactness/problems.cc
+  LIBRARIES gemmd_cuda absl::check)
+target_compile_options(exactness_test PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--extended-lambda>)
+
+# The conformance suite through the GPU's planner, with the plans run on the CPU.
 add_executable(gemmd-planned planned/main.cc)
 target_link_libraries(gemmd-planned PRIVATE gemmd_server gemmd_cpu gemmd_planner)
 add_test(NAME conformance_test.planned COMMAND conformance_test --gtest_filter=*cpu*
   WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 set_tests_properties(conformance_test.planned PROPERTIES
   ENVIRONMENT GEMMD_TEST_SERVER=$<TARGET_FILE:gemmd-planned>)
+
+# And with its programs in the cache, and prepared.
+foreach(path REHEARSALS PREPARED)
+  string(TOLOWER conformance_test.${path} name)
+  add_test(NAME ${name} COMMAND conformance_test --gtest_filter=*cpu*
+    WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT GEMMD_TEST_${path}=1)
+endforeach()
 
 find_program(GEMMD_CLANG NAMES clang++-22 clang++)
 if(GEMMD_CLANG AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)

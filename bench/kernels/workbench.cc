@@ -1,13 +1,9 @@
 #include "bench/kernels/workbench.h"
 
 #include <cmath>
-#include <set>
 #include <stdexcept>
 
-#include <absl/strings/str_join.h>
-
 #include "bench/kernels/device.h"
-#include "server/backend/cuda/run/launcher.h"
 
 namespace gemmd::bench {
 namespace {
@@ -17,11 +13,18 @@ void Check(const absl::Status& status) {
 }
 
 // Never destroyed: CUDA may have shut down before static destructors run.
+server::Gpu& TheGpu() {
+  static server::Gpu* const gpu = [] {
+    auto* opened = new server::Gpu;
+    Check(server::OpenGpu(0, *opened));
+    return opened;
+  }();
+  return *gpu;
+}
+
 server::CudaLane& TheLane() {
   static server::CudaLane* const lane = [] {
-    auto* gpu = new server::Gpu;
-    Check(server::OpenGpu(0, *gpu));
-    auto created = server::CudaLane::Create(*gpu, /*urgent=*/false);
+    auto created = server::CudaLane::Create(TheGpu(), /*urgent=*/false);
     Check(created.status());
     return created->release();
   }();
@@ -51,12 +54,14 @@ Workbench::Workbench() : lane_(TheLane()) {}
 
 View Workbench::Allocate(const Layout& layout) {
   const int64_t bytes = layout.SpanBytes();
-  return data_.Add(layout, {.bytes = bytes,
-                            .memory = std::make_shared<OwnedMemory>(AllocateDevice(bytes), bytes)});
+  const int index = static_cast<int>(slots_.size());
+  slots_.push_back({.bytes = bytes, .buffer = index});
+  bindings_.buffers.push_back(std::make_shared<OwnedMemory>(AllocateDevice(bytes), bytes));
+  return {layout, index};
 }
 
 Tensor Workbench::TensorOf(const View& view) const {
-  return {view, view ? data_.slots[view.slot].memory->data() + view.offset : nullptr};
+  return {view, view ? bindings_.buffers[view.slot]->data() + view.offset : nullptr};
 }
 
 View Workbench::Random(const Layout& layout) {
@@ -78,9 +83,20 @@ void Workbench::Poison(const View& view) const {
                "poisoning a result");
 }
 
+std::shared_ptr<const server::CudaExecutable> Workbench::Compile(
+    std::vector<server::Op> ops) const {
+  server::Dataflow flow = {slots_};
+  for (server::Op& op : ops) flow.steps.push_back({std::move(op)});
+  server::Gpu& gpu = TheGpu();
+  auto executable = server::CudaExecutable::Compile(std::move(flow), gpu.traits, gpu.info.speeds,
+                                                    gpu.library, server::NeverInterrupt);
+  Check(executable.status());
+  return *std::move(executable);
+}
+
 void Workbench::RunOnce(server::Op op) {
-  server::Program program = {data_.slots, {{std::move(op)}}};
-  Check(lane_.Run(program).status());
+  Check(lane_.Run(*Compile({std::move(op)}), bindings_, [](double) { return absl::OkStatus(); })
+            .status());
 }
 
 Operand Workbench::Quantized(const View& values, Recipe recipe, bool columnwise, bool swizzled) {
@@ -108,29 +124,18 @@ Operand Workbench::Quantized(const View& values, Recipe recipe, bool columnwise,
 
 int Workbench::Plan(std::vector<server::Op> ops) {
   Planned& plan = *plans_.emplace_back(std::make_unique<Planned>());
-  plan.program = {data_.slots};
-  for (server::Op& op : ops) plan.program.steps.push_back({std::move(op)});
-  plan.launches = lane_.PlanFor(plan.program);
-  plan.arena = std::make_unique<server::Arena>(plan.program);
-  plan.memory = AllocateDevice(plan.arena->bytes() +
-                               server::Launcher::WorkspaceBytes(plan.program, plan.launches) + 1);
-  plan.arena->Place(plan.memory.get());
-  Check(lane_.Upload(plan.program, *plan.arena));
+  plan.executable = Compile(std::move(ops));
+  plan.bindings = bindings_;
+  plan.memory = AllocateDevice(plan.executable->scratch_bytes() + 1);
+  Check(lane_.Upload(*plan.executable, plan.placement()));
   return static_cast<int>(plans_.size()) - 1;
 }
 
 void Workbench::Enqueue(int index) {
-  Planned& plan = *plans_[index];
-  plan.report.launches.clear();
-  Check(lane_.Enqueue(plan.program, plan.launches, *plan.arena,
-                      static_cast<std::byte*>(plan.memory.get()) + plan.arena->bytes(),
-                      plan.report));
+  Check(lane_.Enqueue(*plans_[index]->executable, plans_[index]->placement()));
 }
 
-std::string Workbench::Kernels(int plan) const {
-  const auto& launches = plans_[plan]->report.launches;
-  return absl::StrJoin(std::set(launches.begin(), launches.end()), "+");
-}
+std::string Workbench::Kernels(int plan) const { return plans_[plan]->executable->kernel_names(); }
 
 std::vector<double> Workbench::Values(const Operand& operand) {
   const View& elements = operand.elements;
@@ -138,7 +143,8 @@ std::vector<double> Workbench::Values(const Operand& operand) {
       Allocate(Layout::RowMajor(DataType::kF64, elements.rows, elements.cols, elements.batch));
   RunOnce(ops::Convert<View>{operand, copy});
   std::vector<double> values = Download<double>(TensorOf(copy).data, copy.elements());
-  data_.slots.pop_back();
+  slots_.pop_back();
+  bindings_.buffers.pop_back();
   return values;
 }
 

@@ -30,7 +30,7 @@ class Workbench {
   // Plans ops as one program, and returns its number for Enqueue.
   int Plan(std::vector<server::Op> ops);
   void Enqueue(int plan);
-  // The kernel families of a plan that has been enqueued.
+  // The kernel families of a plan.
   std::string Kernels(int plan) const;
 
   // Checks some elements of D against a sum in double precision, relative to the size of its terms,
@@ -43,18 +43,20 @@ class Workbench {
 
  private:
   struct Planned {
-    server::Program program;
-    std::vector<server::Launch> launches;
-    std::unique_ptr<server::Arena> arena;
+    std::shared_ptr<const server::CudaExecutable> executable;
+    server::Bindings bindings;
     DeviceMemory memory;
-    server::RunReport report;
+
+    server::Placement placement() const { return {*executable, bindings, memory.get()}; }
   };
 
   View Allocate(const Layout& layout);
+  std::shared_ptr<const server::CudaExecutable> Compile(std::vector<server::Op> ops) const;
   void RunOnce(server::Op op);
 
   server::CudaLane& lane_;
-  server::Program data_;  // Only its slots.
+  std::vector<server::Slot> slots_;  // One for each buffer.
+  server::Bindings bindings_;
   std::vector<std::unique_ptr<Planned>> plans_;
 };
 

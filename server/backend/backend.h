@@ -8,11 +8,14 @@
 #include <vector>
 
 #include <absl/functional/function_ref.h>
+#include <absl/status/status_macros.h>
 #include <absl/status/statusor.h>
 
+#include "server/base/limits.h"
+#include "server/base/lru_cache.h"
 #include "server/base/memory.h"
 #include "server/program/cost.h"
-#include "server/program/program.h"
+#include "server/program/executable.h"
 
 namespace gemmd::server {
 
@@ -20,6 +23,7 @@ struct DeviceInfo {
   std::string backend;
   std::string name;
   std::string compute_capability;
+  std::string blas_library;
   int64_t memory_bytes = 0;
   int64_t buffer_bytes = 0;  // How much of it buffers may have by default; programs need the rest.
   Speeds speeds{};
@@ -29,14 +33,14 @@ struct DeviceCounters {
   int64_t pinned_bytes = 0;
   int64_t plan_cache_hits = 0;
   int64_t plan_cache_misses = 0;
+  CacheUsage graphs;
+  int64_t pool_bytes = 0;
 };
 
 struct RunReport {
   double copy_in_seconds = 0;
   double compute_seconds = 0;
   double copy_out_seconds = 0;
-  // The kernel family of each launch. The names are string literals.
-  std::vector<std::string_view> launches;
 };
 
 // Called by a lane before each step, with the estimated seconds of the work that it will have
@@ -49,22 +53,24 @@ class Lane {
  public:
   virtual ~Lane() = default;
 
-  // Runs `program` and fills the contents of its reply slots. It may rewrite the steps and add
-  // slots. Returns, with or without an error, only once the device has let go of every slot. An
-  // error whose reason is kOutOfMemory means that nothing has run, and kDeviceFailed that
-  // nothing will again.
-  virtual absl::StatusOr<RunReport> Run(Program& program, Checkpoint checkpoint) = 0;
-
-  // For work that nobody watches.
-  absl::StatusOr<RunReport> Run(Program& program) {
-    return Run(program, [](double) { return absl::OkStatus(); });
-  }
+  // Runs an executable of this lane's backend, and sets the results in `bindings`. Returns, with or
+  // without an error, only once the device has let go of all their memory. An error whose reason is
+  // kOutOfMemory means that nothing has run, and kDeviceFailed that nothing will again.
+  virtual absl::StatusOr<RunReport> Run(const Executable& executable, Bindings& bindings,
+                                        Checkpoint checkpoint) = 0;
 };
 
+// Compiles and runs work that nobody watches or repeats.
+inline absl::Status RunOnce(Compiler& compiler, Lane& lane, Dataflow flow, Bindings& bindings) {
+  ABSL_ASSIGN_OR_RETURN(const auto executable, compiler.Compile(std::move(flow), NeverInterrupt));
+  return lane.Run(*executable, bindings, [](double) { return absl::OkStatus(); }).status();
+}
+
 // Thread-safe. Outlives its lanes and its memory.
-class Backend {
+class Backend : public Compiler {
  public:
-  virtual ~Backend() = default;
+  // Call it at most once, before any lane is made.
+  virtual void SetLimits(const Limits& limits) = 0;
 
   virtual const DeviceInfo& info() const = 0;
   virtual DeviceCounters counters() const { return {}; }
@@ -73,6 +79,9 @@ class Backend {
   virtual absl::StatusOr<std::unique_ptr<Memory>> Allocate(int64_t bytes) = 0;
   // Makes pages of the host quick for lanes to reach, until the result is destroyed.
   virtual absl::StatusOr<std::unique_ptr<Memory>> Pin(void* pages, int64_t bytes) = 0;
+
+  // Gives memory that has gone unused for a while back to the system. Call it regularly.
+  virtual void ReleaseIdleMemory() {}
 
   // A lane that is warmed up. The work of an urgent lane goes ahead of the others' where the device
   // has such a notion.

@@ -32,6 +32,7 @@ absl::StatusCode CodeOf(Reason reason) {
     case kBufferNotFound:
     case kWrongInstance:
     case kLeaseExpired:
+    case kProgramNotFound:
       return absl::StatusCode::kNotFound;
     case kBufferSealed:
     case kBufferBusy:

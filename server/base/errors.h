@@ -36,6 +36,7 @@ enum class Reason : char {
   kNotAnOperator,
   kDeviceFailed,
   kStreamExpired,
+  kProgramNotFound,
 };
 
 absl::Status WithReason(absl::Status status, Reason reason);

@@ -138,25 +138,32 @@ void BufferStore::Add(const BufferInfo& reserved) {
   }
 }
 
-absl::StatusOr<BufferStore::BufferPtr> BufferStore::Lookup(const Tenant& tenant,
-                                                           BufferKey key) const {
+BufferStore::BufferPtr BufferStore::LookupOrNull(const Tenant& tenant, BufferKey key,
+                                                 absl::Time now) const {
   if (key.is_name) {
     for (const Holder* holder : {FindHolder(tenant), &std::as_const(preloaded_)}) {
       if (holder == nullptr) continue;
       const auto named = holder->by_name.find(key.text);
       if (named != holder->by_name.end()) return named->second;
     }
+    return nullptr;
+  }
+  const auto found = by_id_.find(key.text);
+  if (found == by_id_.end()) return nullptr;
+  const Buffer& buffer = *found->second;
+  const bool visible = buffer.info.spec->tenant == tenant || buffer.preloaded();
+  return visible && buffer.Expiry(now) > now ? found->second : nullptr;
+}
+
+absl::Status BufferStore::NotFound(const Tenant& tenant, BufferKey key) const {
+  if (key.is_name) {
     return Error(Reason::kBufferNotFound, "names ", Quoted(key.text),
                  ", but no buffer has that name");
   }
-  const absl::Time now = clock_.TimeNow();
-  const auto found = by_id_.find(key.text);
-  const bool present = found != by_id_.end() &&
-                       (found->second->info.spec->tenant == tenant || found->second->preloaded());
-  if (present && found->second->Expiry(now) > now) return found->second;
-
-  if (const auto gone = expired_.find(key.text);
-      present || (gone != expired_.end() && gone->second == tenant)) {
+  const auto unswept = by_id_.find(key.text);
+  const auto gone = expired_.find(key.text);
+  if ((unswept != by_id_.end() && unswept->second->info.spec->tenant == tenant) ||
+      (gone != expired_.end() && gone->second == tenant)) {
     return Error(Reason::kLeaseExpired, "is ", Quoted(key.text),
                  ", whose lease has expired; use or renew a buffer within its lease");
   }
@@ -168,23 +175,59 @@ absl::StatusOr<BufferStore::BufferPtr> BufferStore::Lookup(const Tenant& tenant,
   return Error(Reason::kBufferNotFound, "is ", Quoted(key.text), ", but no buffer has that id");
 }
 
-absl::StatusOr<BufferInfo> BufferStore::Snapshot::Find(const Tenant& tenant, BufferKey key,
-                                                       WriteClaim* claim) const {
-  ABSL_ASSIGN_OR_RETURN(const BufferPtr buffer, store_.Lookup(tenant, key));
-  const bool sealed = !buffer->info.name.empty();
-  if (!sealed) buffer->Touch(store_.clock_.TimeNow());
-  if (claim == nullptr) return buffer->info;
-  if (buffer->preloaded()) return Preloaded(buffer->info.name);
-  if (sealed) {
-    return Error(Reason::kBufferSealed, "is published as ", Quoted(buffer->info.name),
-                 " and so read-only; write a new buffer and publish that");
+absl::StatusOr<BufferStore::BufferPtr> BufferStore::Lookup(const Tenant& tenant,
+                                                           BufferKey key) const {
+  if (BufferPtr buffer = LookupOrNull(tenant, key, clock_.TimeNow())) return buffer;
+  return NotFound(tenant, key);
+}
+
+absl::Status BufferStore::WhyMissing(const Tenant& tenant, BufferKey key) {
+  const absl::ReaderMutexLock lock(mutex_);
+  return NotFound(tenant, key);
+}
+
+absl::Status BufferStore::WhySealed(const Use& use) {
+  const absl::ReaderMutexLock lock(mutex_);
+  const std::string& name = use.buffer_->info.name;
+  if (use.buffer_->preloaded()) return Preloaded(name);
+  return Error(Reason::kBufferSealed, "is published as ", Quoted(name),
+               " and so read-only; write a new buffer and publish that");
+}
+
+BufferStore::Use& BufferStore::Use::operator=(Use&& other) noexcept {
+  std::swap(buffer_, other.buffer_);
+  std::swap(writer_clock_, other.writer_clock_);
+  std::swap(sealed_, other.sealed_);
+  return *this;
+}
+
+BufferStore::Use::~Use() {
+  if (writer_clock_ == nullptr) return;
+  buffer_->Touch(writer_clock_->TimeNow());
+  --buffer_->writers;
+}
+
+const BufferSpec& BufferStore::Use::spec() const { return *buffer_->info.spec; }
+const std::shared_ptr<Memory>& BufferStore::Use::memory() const { return buffer_->info.memory; }
+
+BufferStore::Use BufferStore::Snapshot::Take(const Tenant& tenant, BufferKey key,
+                                             bool to_write) const {
+  Use use;
+  use.buffer_ = store_.LookupOrNull(tenant, key, now_);
+  if (!use) return use;
+  use.sealed_ = !use.buffer_->info.name.empty();
+  if (use.sealed_) return use;
+  use.buffer_->Touch(now_);
+  if (to_write) {
+    ++use.buffer_->writers;
+    use.writer_clock_ = &store_.clock_;
   }
-  ++buffer->writers;
-  *claim = WriteClaim(buffer.get(), [buffer, &clock = store_.clock_](void*) {
-    buffer->Touch(clock.TimeNow());
-    --buffer->writers;
-  });
-  return buffer->info;
+  return use;
+}
+
+absl::StatusOr<BufferInfo> BufferStore::Snapshot::Find(const Tenant& tenant, BufferKey key) const {
+  if (const Use use = Take(tenant, key)) return use.buffer_->info;
+  return store_.NotFound(tenant, key);
 }
 
 void BufferStore::Insert(const BufferPtr& buffer) {

@@ -64,28 +64,54 @@ class BufferStore {
     int64_t buffers;
   };
 
-  // While one exists, its buffer is neither published nor expired.
-  using WriteClaim = std::shared_ptr<void>;
+  // A buffer as one call found it. While a use for writing exists, its buffer is neither published
+  // nor expired.
+  class Use {
+   public:
+    Use() = default;  // Of no buffer.
+    Use(Use&& other) noexcept { *this = std::move(other); }
+    Use& operator=(Use&& other) noexcept;
+    ~Use();
+
+    explicit operator bool() const { return buffer_ != nullptr; }
+    const BufferSpec& spec() const;
+    const std::shared_ptr<Memory>& memory() const;
+    bool sealed() const { return sealed_; }
+
+   private:
+    friend class BufferStore;
+
+    std::shared_ptr<Buffer> buffer_;
+    absl::Clock* writer_clock_ = nullptr;  // Set if it is counted among the buffer's writers.
+    bool sealed_ = false;
+  };
 
   // Names as they stand at one instant. It holds off every change to the store, so it should be
   // short-lived, and its thread must not call the store meanwhile.
   class Snapshot {
    public:
-    explicit Snapshot(BufferStore& store) : store_(store), lock_(store.mutex_) {}
+    explicit Snapshot(BufferStore& store)
+        : store_(store), lock_(store.mutex_), now_(store.clock_.TimeNow()) {}
 
-    // Counts as a use. With `claim`, the buffer is to be written.
-    absl::StatusOr<BufferInfo> Find(const Tenant& tenant, BufferKey key,
-                                    WriteClaim* claim = nullptr) const;
+    // These renew the buffer's lease.
+    absl::StatusOr<BufferInfo> Find(const Tenant& tenant, BufferKey key) const;
+    // Empty if there is no such buffer. A sealed one is never for writing.
+    Use Take(const Tenant& tenant, BufferKey key, bool to_write = false) const;
 
    private:
     BufferStore& store_;
     absl::ReaderMutexLock lock_;
+    const absl::Time now_;
   };
 
   BufferStore(std::string instance_id, Amounts limits, Amounts tenant_limits, absl::Clock& clock);
   ~BufferStore();
 
   std::string NewId() const;
+
+  // Why a key that Take was given led to no buffer, and why a sealed one cannot be written.
+  absl::Status WhyMissing(const Tenant& tenant, BufferKey key);
+  absl::Status WhySealed(const Use& use);
 
   // Takes quota and memory for a buffer, which nothing can find until it is added.
   absl::StatusOr<BufferInfo> Reserve(BufferSpec spec, bool shared, Allocator allocate);
@@ -141,6 +167,8 @@ class BufferStore {
   // These need `mutex_`.
   const Holder* FindHolder(const Tenant& tenant) const;
   void Insert(const BufferPtr& buffer);
+  BufferPtr LookupOrNull(const Tenant& tenant, BufferKey key, absl::Time now) const;
+  absl::Status NotFound(const Tenant& tenant, BufferKey key) const;
   absl::StatusOr<BufferPtr> Lookup(const Tenant& tenant, BufferKey key) const;
   void Remove(const Buffer& buffer);
 

@@ -20,9 +20,8 @@ class BufferStoreTest : public testing::Test {
     return buffer->spec->id;
   }
 
-  absl::StatusOr<BufferInfo> Find(BufferKey key, BufferStore::WriteClaim* claim = nullptr,
-                                  const Tenant& tenant = "ann") {
-    return BufferStore::Snapshot(store_).Find(tenant, key, claim);
+  absl::StatusOr<BufferInfo> Find(BufferKey key, const Tenant& tenant = "ann") {
+    return BufferStore::Snapshot(store_).Find(tenant, key);
   }
 
   absl::Status Publish(const std::string& id, const Tenant& tenant = "ann") {
@@ -49,14 +48,16 @@ TEST_F(BufferStoreTest, EachUseStartsTheLeaseAnew) {
 
 TEST_F(BufferStoreTest, AWriteInProgressHoldsOffExpiryAndPublishing) {
   const std::string id = Create(1).value();
-  BufferStore::WriteClaim claim;
-  ASSERT_TRUE(Find({id}, &claim).ok());
+  BufferStore::Use use = BufferStore::Snapshot(store_).Take("ann", {id}, /*to_write=*/true);
+  ASSERT_TRUE(use && !use.sealed());
   clock_.AdvanceTime(absl::Hours(1));
   EXPECT_EQ(ReasonOf(Publish(id)), Reason::kBufferBusy);
-  claim.reset();
+  use = {};
   EXPECT_TRUE(Publish(id).ok());
   clock_.AdvanceTime(absl::Hours(1000));
-  EXPECT_EQ(ReasonOf(Find({"name", /*is_name=*/true}, &claim).status()), Reason::kBufferSealed);
+  use = BufferStore::Snapshot(store_).Take("ann", {"name", /*is_name=*/true}, /*to_write=*/true);
+  ASSERT_TRUE(use && use.sealed());
+  EXPECT_EQ(ReasonOf(store_.WhySealed(use)), Reason::kBufferSealed);
 }
 
 TEST_F(BufferStoreTest, QuotaReturnsWithTheLastHolderOfTheMemory) {
@@ -73,7 +74,7 @@ TEST_F(BufferStoreTest, ATenantSeesNothingOfAnothers) {
   EXPECT_EQ(ReasonOf(Publish(id, "bob")), Reason::kBufferNotFound);
   ASSERT_TRUE(Publish(id).ok());
   for (const BufferKey key : {BufferKey{id}, BufferKey{"name", /*is_name=*/true}}) {
-    EXPECT_EQ(ReasonOf(Find(key, nullptr, "bob").status()), Reason::kBufferNotFound);
+    EXPECT_EQ(ReasonOf(Find(key, "bob").status()), Reason::kBufferNotFound);
     EXPECT_EQ(ReasonOf(store_.Delete("bob", key)), Reason::kBufferNotFound);
   }
   EXPECT_TRUE(store_.List("bob", "", 0, 10).buffers.empty());

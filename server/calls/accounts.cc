@@ -12,8 +12,7 @@ Account& Accounts::Of(std::string_view tenant) {
   const Tenant name(tenant);
   const bool is_operator = std::ranges::find(operators_, name) != operators_.end();
   const absl::MutexLock lock(mutex_);
-  return accounts_.try_emplace(name, name, is_operator, queued_bytes_, request_id_window_)
-      .first->second;
+  return accounts_.try_emplace(name, name, is_operator, queued_bytes_, limits_).first->second;
 }
 
 void Accounts::ForEach(absl::FunctionRef<void(const Account&)> visit) {

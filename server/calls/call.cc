@@ -3,8 +3,6 @@
 #include <algorithm>
 
 #include <absl/log/log.h>
-#include <absl/strings/str_join.h>
-#include <grpc/event_engine/event_engine.h>
 #include <nvtx3/nvtx3.hpp>
 
 #include "server/base/fair_share.h"
@@ -16,12 +14,36 @@ constexpr size_t kLongestRequestId = 128;
 // Room in a reply for its CallStats and, on a stream, its tag.
 constexpr int64_t kEnvelopeBytes = 256;
 
-std::string KernelNames(const RunReport& report) {
-  std::vector<std::string_view> names;
-  for (const std::string_view name : report.launches) {
-    if (std::ranges::find(names, name) == names.end()) names.push_back(name);
+// Every call costs something like this, which the limit on their number bounds.
+constexpr int64_t kUncountedProgramBytes = 64 << 10;
+// Taking a buffer from the device's pool and clearing it, beyond its bytes.
+constexpr double kNewBufferSeconds = 20e-6;
+
+// The response to every request that becomes a job has such a field.
+v1::CallStats& StatsOf(Message& response) {
+  const google::protobuf::Descriptor& type = *response.GetDescriptor();
+  int index = type.field_count() - 1;
+  while (type.field(index)->message_type() != v1::CallStats::descriptor()) --index;
+  return *google::protobuf::DownCastMessage<v1::CallStats>(
+      response.GetReflection()->MutableMessage(&response, type.field(index)));
+}
+
+absl::StatusOr<int64_t> RepeatOf(const Message& request) {
+  const auto* call = As<v1::RunProgramRequest>(request);
+  if (call == nullptr || !call->has_repeat()) return 1;
+  if (call->repeat() >= 1) return call->repeat();
+  return Invalid(Field() / "repeat", "is ", call->repeat(), "; it must be at least 1");
+}
+
+Cost CostOfCall(const Decoded& decoded, int64_t repeat, const Speeds& speeds) {
+  Cost cost = decoded.program->cost();
+  // Even a round without steps takes some time.
+  cost.seconds += static_cast<double>(repeat - 1) * std::max(cost.seconds, 1e-6);
+  for (const Decoded::NewBuffer& buffer : decoded.new_buffers) {
+    cost.seconds +=
+        kNewBufferSeconds + static_cast<double>(buffer.spec.bytes) / speeds.memory_bytes;
   }
-  return absl::StrJoin(names, "+");
+  return cost;
 }
 
 bool MayHaveWritten(const absl::Status& status) {
@@ -55,10 +77,8 @@ std::unique_ptr<Call> Call::UnlessRepeated(std::unique_ptr<Call> call,
   const std::string& id = options.request_id();
   if (id.empty()) return call;
   if (id.size() > kLongestRequestId) {
-    call->End(Invalid(Field() / "options" / "request_id", "has ", id.size(),
-                      " bytes; the limit is ", kLongestRequestId),
-              nullptr);
-    call->Flush();
+    Refuse(std::move(call), Invalid(Field() / "options" / "request_id", "has ", id.size(),
+                                    " bytes; the limit is ", kLongestRequestId));
     return nullptr;
   }
   const bool first = call->account_.requests.Begin(id, [&call] {
@@ -82,48 +102,60 @@ void Call::Repeat(const RequestLog::Record* first) {
   } else if (!first->reply || !response_.ParseFromString(*first->reply)) {
     status =
         WithReason(absl::AlreadyExistsError("options.request_id is that of a call which succeeded, "
-                                            "and whose reply was too large to keep"),
+                                            "and whose reply was too large or too old to keep"),
                    Reason::kRepeatedRequest);
   }
-  End(status, nullptr);
+  End({std::move(status)});
   Flush();
 }
 
-void Call::Answer(std::unique_ptr<Call> call, const v1::CallOptions& options,
-                  absl::FunctionRef<absl::Status()> serve) {
-  call = UnlessRepeated(std::move(call), options);
-  if (!call) return;
-  call->End(serve(), nullptr);
+void Call::Refuse(std::unique_ptr<Call> call, const absl::Status& why) {
+  call->End({why});
   call->Flush();
 }
 
-std::optional<Job> Call::Prepare(std::unique_ptr<Call> call, const v1::CallOptions& options,
-                                 absl::Time deadline, v1::CallStats& stats,
-                                 absl::FunctionRef<absl::Status(Decoder&)> decode) {
+absl::Status Call::WithContext(absl::FunctionRef<absl::Status(const Programs::Context&)> work) {
+  const auto interrupt = [this] {
+    if (absl::Now() >= deadline_)
+      return absl::DeadlineExceededError("the deadline passed while the request was being checked");
+    return Abandoned() ? absl::CancelledError("the call was cancelled before it started")
+                       : absl::OkStatus();
+  };
+  return work({services_.store, services_.limits, services_.backend.info().speeds,
+               services_.instance_id, interrupt});
+}
+
+void Call::Answer(std::unique_ptr<Call> call, const v1::CallOptions& options,
+                  absl::FunctionRef<absl::Status(const Programs::Context&)> serve) {
+  call = UnlessRepeated(std::move(call), options);
+  if (!call) return;
+  call->End({call->WithContext(serve)});
+  call->Flush();
+}
+
+std::optional<Job> Call::Start(std::unique_ptr<Call> call, Message& request,
+                               const v1::CallOptions& options) {
   const nvtx3::scoped_range range("decode");
   call = UnlessRepeated(std::move(call), options);
   if (!call) return std::nullopt;
-  call->stats_ = &stats;
 
-  auto decode_all = [&]() -> absl::StatusOr<Decoded> {
-    Decoder decoder(call->services_.store, call->services_.limits, call->tenant());
-    ABSL_RETURN_IF_ERROR(decode(decoder));
-    ABSL_RETURN_IF_ERROR(decoder.EndOp());
-    return std::move(decoder.decoded());
-  };
-  absl::StatusOr<Decoded> decoded = decode_all();
-  absl::StatusOr<Job> job = decoded.ok() ? call->Admit(*std::move(decoded)) : decoded.status();
+  Programs::Bound bound;
+  const absl::Status status = call->WithContext([&](const Programs::Context& context) {
+    return call->account_.programs.Bind(context, request, call->response_, bound);
+  });
+  absl::StatusOr<Job> job = status.ok() ? call->Admit(request, bound) : status;
   if (!job.ok()) {
-    call->End(job.status(), nullptr);
+    std::vector<FailedWrites::Write> writes = FailedWrites::Of(bound.arguments);
+    bound = {};
+    call->End({.status = job.status(), .failed_writes = std::move(writes)});
     call->Flush();
     return std::nullopt;
   }
+
   // A call that changes nothing can simply run again.
-  if (call->request_key_ && call->claims_.empty() && call->new_buffers_.empty()) {
+  if (call->request_key_ && !job->program->writes_buffers() && bound.decoded->new_buffers.empty()) {
     call->account_.requests.End(*std::exchange(call->request_key_, std::nullopt), nullptr);
   }
-  job->deadline = deadline;
-  job->program.reproducible = options.reproducible();
   job->listener = std::move(call);
   return *std::move(job);
 }
@@ -145,72 +177,91 @@ absl::StatusOr<Budget::Reservation> Call::Hold(Services& services, Account& acco
       services.scheduler.RetryDelay(account.tenant));
 }
 
-absl::StatusOr<Job> Call::Admit(Decoded decoded) {
+absl::StatusOr<Job> Call::Admit(const Message& request, Programs::Bound& bound) {
   const Limits& limits = services_.limits;
-  const int64_t reply_bytes =
-      decoded.delivered_bytes + static_cast<int64_t>(response_.ByteSizeLong()) + kEnvelopeBytes;
+  const Decoded& decoded = *bound.decoded;
+  const int64_t reply_bytes = decoded.delivered_bytes + decoded.template_bytes + kEnvelopeBytes;
   if (reply_bytes > limits.max_message_bytes) {
     return Error(Reason::kReplyTooLarge, "the results have ", decoded.result_bytes,
                  " bytes and the reply would have up to ", reply_bytes, ", but the limit is ",
                  limits.max_message_bytes,
                  " (max_message_bytes); send results to buffers and read those in chunks");
   }
-  cost_ = CostOf(decoded.program, services_.backend.info().speeds);
-  if (absl::Seconds(cost_.seconds) > limits.max_run_time) {
-    return Error(Reason::kLimitExceeded, "the request would run for about ", cost_.seconds,
+  ABSL_ASSIGN_OR_RETURN(const int64_t repeat, RepeatOf(request));
+  const Cost cost = CostOfCall(decoded, repeat, services_.backend.info().speeds);
+  if (absl::Seconds(cost.seconds) > limits.max_run_time) {
+    return Error(Reason::kLimitExceeded, "the request would run for about ", cost.seconds,
                  " s, but the limit is ", limits.max_run_time, " (max_run_time); split it");
   }
-  ABSL_ASSIGN_OR_RETURN(Budget::Reservation held,
-                        Hold(services_, account_, cost_.upload_bytes + decoded.delivered_bytes,
-                             "the request and its reply"));
+  // A large program counts too. The calls that share one each count a part, the first all of it.
+  const int64_t program_bytes =
+      std::max<int64_t>(decoded.program->host_bytes() - kUncountedProgramBytes, 0) /
+      std::max<int64_t>(bound.decoded.use_count() - 1, 1);
+  ABSL_ASSIGN_OR_RETURN(
+      held_, Hold(services_, account_, cost.upload_bytes + decoded.delivered_bytes + program_bytes,
+                  "the request and its reply"));
 
-  for (auto& [slot, spec, field] : decoded.new_buffers) {
+  Job job = {decoded.program, bound.bindings(), cost, deadline_};
+  job.bindings.repeat = repeat;
+  job.bindings.tenant = account_.tenant;
+  buffers_ = bound.arguments.TakeBuffers();
+  decoded_ = bound.decoded;
+  return job;
+}
+
+// New buffers are made this late so that a call which is refused, expires or is cancelled has
+// taken nothing from the device.
+absl::Status Call::BeforeRun(Job& job) {
+  for (const auto& [wanted, field] : decoded_->new_buffers) {
+    BufferSpec spec = wanted;
+    spec.id = services_.store.NewId();
+    spec.tenant = account_.tenant;
     auto buffer = services_.store.Reserve(std::move(spec), /*shared=*/false, [&](int64_t size) {
       return services_.backend.Allocate(size);
     });
     if (!buffer.ok()) return About(field, buffer.status());
-    decoded.program.slots[slot].memory = buffer->memory;
-    decoded.program.slots[slot].frozen = true;  // Nothing else can find it yet.
+    job.bindings.buffers.push_back(buffer->memory);
     new_buffers_.push_back(*std::move(buffer));
   }
-  for (const Step& step : decoded.program.steps) {
-    if (const auto work = GemmWorkOf(step.op)) flops_.emplace_back(work->a, work->flops);
-  }
-  held_ = std::move(held);
-  deliveries_ = std::move(decoded.deliveries);
-  claims_ = std::move(decoded.claims);
-  return Job{.program = std::move(decoded.program), .cost = cost_, .tenant = tenant()};
+  return absl::OkStatus();
 }
 
-void Call::Deliver(const Outcome& outcome, Program& program) {
-  for (auto& [slot, deliver] : deliveries_) deliver(std::move(program.slots[slot].contents));
+void Call::Deliver(const Outcome& outcome, Job& job) {
+  decoded_->reply.Fill(response_, job.bindings, [this](size_t index) -> std::string_view {
+    return index < buffers_.size() ? buffers_[index].spec().id
+                                   : new_buffers_[index - buffers_.size()].spec->id;
+  });
   for (const BufferInfo& buffer : new_buffers_) services_.store.Add(buffer);
 
   const RunReport& report = *outcome.report;
-  stats_->set_queue_seconds(absl::ToDoubleSeconds(outcome.queued));
-  stats_->set_copy_in_seconds(report.copy_in_seconds);
-  stats_->set_compute_seconds(report.compute_seconds);
-  stats_->set_copy_out_seconds(report.copy_out_seconds);
-  stats_->set_batch_size(outcome.batch_size);
-  stats_->set_kernel(KernelNames(report));
+  v1::CallStats& stats = StatsOf(response_);
+  stats.set_queue_seconds(absl::ToDoubleSeconds(outcome.queued));
+  stats.set_copy_in_seconds(report.copy_in_seconds);
+  stats.set_compute_seconds(report.compute_seconds);
+  stats.set_copy_out_seconds(report.copy_out_seconds);
+  stats.set_batch_size(outcome.batch_size);
+  stats.set_kernel(outcome.executable->kernel_names());
 
-  services_.metrics.RecordJob(outcome.queued, cost_.upload_bytes, cost_.reply_bytes);
-  for (const auto& [type, flops] : flops_) services_.metrics.RecordFlops(type, flops);
+  services_.metrics.RecordJob(outcome.queued, job.cost.upload_bytes, job.cost.reply_bytes);
+  for (const auto& [type, flops] : job.program->flops())
+    services_.metrics.RecordFlops(type, flops * static_cast<double>(job.bindings.repeat));
 }
 
-void Call::Send(absl::AnyInvocable<void()> send) const {
-  if (!batched_) return send();
-  grpc_event_engine::experimental::GetDefaultEventEngine()->Run(std::move(send));
+void Call::Done(const Outcome& outcome, Job& job) {
+  Ending ending = {.status = outcome.status,
+                   .batched = outcome.batch_size > 1,
+                   .only_bytes = decoded_->reply.only_bytes()};
+  if (outcome.status.ok()) {
+    Deliver(outcome, job);
+  } else {
+    ending.failed_writes = FailedWrites::Of(job);
+  }
+  End(std::move(ending));
 }
 
-void Call::Done(const Outcome& outcome, Program& program) {
-  batched_ = outcome.batch_size > 1;
-  if (outcome.status.ok()) Deliver(outcome, program);
-  End(outcome.status, &program);
-}
-
-void Call::End(const absl::Status& status, const Program* program) {
-  claims_.clear();
+void Call::End(Ending ending) {
+  const absl::Status& status = ending.status;
+  buffers_.clear();
   new_buffers_.clear();
   if (request_key_) {
     std::unique_ptr<RequestLog::Record> record;
@@ -221,13 +272,14 @@ void Call::End(const absl::Status& status, const Program* program) {
       record->reply = response_.SerializeAsString();
     account_.requests.End(*request_key_, std::move(record));
   }
-  if (!status.ok()) LogFailure(tenant(), status);
+  if (!status.ok()) LogFailure(account_.tenant, status);
   // Making a buffer can find the device dead before any lane does.
   if (!status.ok() && ReasonOf(status) == Reason::kDeviceFailed && !services_.scheduler.failed()) {
     services_.scheduler.Fail(status);
   }
   metrics_.Record(status.code(), absl::Now() - start_);
-  Respond(status, std::move(held_), program);
+  ending.held = std::move(held_);
+  Respond(std::move(ending));
 }
 
 }  // namespace gemmd::server

@@ -1,18 +1,15 @@
-// One request's way from its wire form to its response, whichever RPC carried it.
+// One request's way from its message to its response, whichever transport carried it.
 #pragma once
 
 #include <memory>
 #include <optional>
+#include <vector>
 
-#include <absl/functional/function_ref.h>
-#include <absl/status/status.h>
 #include <absl/time/clock.h>
-#include <absl/time/time.h>
-#include <google/protobuf/message.h>
 
 #include "gemmd/v1/call.pb.h"
+#include "server/calls/failed_writes.h"
 #include "server/calls/services.h"
-#include "server/decode/decoder.h"
 #include "server/scheduler/job.h"
 
 namespace gemmd::server {
@@ -20,66 +17,70 @@ namespace gemmd::server {
 // A subclass sends the answer. However a call ends, it gets Respond once and then Flush once.
 class Call : public JobListener {
  public:
-  // `response` lives until Respond.
-  Call(Services& services, RpcMetrics& metrics, Account& account,
-       google::protobuf::Message& response)
-      : services_(services), metrics_(metrics), account_(account), response_(response) {}
+  // `response` is empty, and lives until Respond.
+  Call(Services& services, RpcMetrics& metrics, Account& account, Message& response,
+       absl::Time deadline)
+      : services_(services),
+        metrics_(metrics),
+        account_(account),
+        response_(response),
+        deadline_(deadline) {}
 
-  // Decodes and admits a request that the device has to run. Returns its job, unless the call is
-  // refused or is a repeat. `stats` is part of the response.
-  static std::optional<Job> Prepare(std::unique_ptr<Call> call, const v1::CallOptions& options,
-                                    absl::Time deadline, v1::CallStats& stats,
-                                    absl::FunctionRef<absl::Status(Decoder&)> decode);
+  // Admits a request that the device has to run. Returns its job, unless the call is refused or is
+  // a repeat. Nothing points into `request` afterwards.
+  static std::optional<Job> Start(std::unique_ptr<Call> call, Message& request,
+                                  const v1::CallOptions& options);
 
   // Serves a request that `serve` can answer at once.
   static void Answer(std::unique_ptr<Call> call, const v1::CallOptions& options,
-                     absl::FunctionRef<absl::Status()> serve);
+                     absl::FunctionRef<absl::Status(const Programs::Context&)> serve);
+
+  static void Refuse(std::unique_ptr<Call> call, const absl::Status& why);
 
   // Takes host memory from the tenant's share of max_queued_bytes. `what` needs it.
   static absl::StatusOr<Budget::Reservation> Hold(Services& services, Account& account,
                                                   int64_t bytes, std::string_view what);
 
-  void Done(const Outcome& outcome, Program& program) final;
+  absl::Status BeforeRun(Job& job) override;
+  void Done(const Outcome& outcome, Job& job) final;
 
   // The host memory that an admitted call has reserved.
   int64_t held_bytes() const { return held_.amount(); }
 
  protected:
-  // `held` covers the request and the response, and should be kept until the response is sent.
-  // `program` is null if the request was not valid.
-  virtual void Respond(const absl::Status& status, Budget::Reservation held,
-                       const Program* program) = 0;
-
-  // Runs `send`, which hands a response to gRPC. That writes to the socket and takes longer than a
-  // small product, so a lane that has many to answer leaves it to gRPC's threads.
-  void Send(absl::AnyInvocable<void()> send) const;
-
-  Services& services() const { return services_; }
-  const Tenant& tenant() const { return account_.tenant; }
+  struct Ending {
+    absl::Status status;
+    // Covers the request and the response, and should be kept until the response is sent.
+    Budget::Reservation held;
+    std::vector<FailedWrites::Write> failed_writes;
+    bool batched = false;     // Whether its lane has other calls to answer too.
+    bool only_bytes = false;  // Whether calls of its program differ only in the bytes of matrices.
+  };
+  virtual void Respond(Ending ending) = 0;
+  // Whether the caller has gone. Asked only during Start and Answer.
+  virtual bool Abandoned() const = 0;
 
  private:
   // Returns the call if it has to be served, and otherwise sees to its answer.
   static std::unique_ptr<Call> UnlessRepeated(std::unique_ptr<Call> call,
                                               const v1::CallOptions& options);
   void Repeat(const RequestLog::Record* first);
-
-  absl::StatusOr<Job> Admit(Decoded decoded);
-  void Deliver(const Outcome& outcome, Program& program);
-  void End(const absl::Status& status, const Program* program);
+  absl::Status WithContext(absl::FunctionRef<absl::Status(const Programs::Context&)> work);
+  absl::StatusOr<Job> Admit(const Message& request, Programs::Bound& bound);
+  void Deliver(const Outcome& outcome, Job& job);
+  void End(Ending ending);
 
   Services& services_;
   RpcMetrics& metrics_;
   Account& account_;
-  google::protobuf::Message& response_;
+  Message& response_;
+  const absl::Time deadline_;
   const absl::Time start_ = absl::Now();
-  v1::CallStats* stats_ = nullptr;
+
   std::optional<RequestLog::Key> request_key_;
   Budget::Reservation held_;
-  bool batched_ = false;
-  Cost cost_;
-  std::vector<std::pair<DataType, double>> flops_;
-  std::vector<Decoded::Delivery> deliveries_;
-  std::vector<BufferStore::WriteClaim> claims_;
+  std::shared_ptr<const Decoded> decoded_;
+  Arguments::Buffers buffers_;
   std::vector<BufferInfo> new_buffers_;
 };
 

@@ -7,9 +7,8 @@
 
 #include <absl/container/flat_hash_map.h>
 
-#include "gemmd/v1/program.pb.h"
-#include "server/buffers/buffer_store.h"
-#include "server/program/program.h"
+#include "server/decode/arguments.h"
+#include "server/scheduler/job.h"
 
 namespace gemmd::server {
 
@@ -23,17 +22,16 @@ class FailedWrites {
   };
 
   // What a valid program would have written.
-  static std::vector<Write> Of(const Program& program);
+  static std::vector<Write> Of(const Job& job);
   // The same for a request that may be invalid: each buffer that an output names, from its offset
   // on.
-  static std::vector<Write> Of(const v1::ExecuteRequest& request, BufferStore& store,
-                               const Tenant& tenant);
+  static std::vector<Write> Of(const Arguments& arguments);
 
   // `sequence` counts the stream's programs, and `failure` its failed results, both from 0.
   void Add(const std::vector<Write>& writes, uint64_t sequence, uint64_t failure);
 
   // Whether a program touches a failed write that came before it and that its client had not seen.
-  bool Blocks(const Program& program, uint64_t sequence, uint64_t failures_seen) const;
+  bool Blocks(const Job& job, uint64_t sequence, uint64_t failures_seen) const;
 
  private:
   struct Failure {
@@ -48,6 +46,7 @@ class FailedWrites {
   };
 
   absl::flat_hash_map<const Memory*, History> histories_;
+  size_t prune_at_ = 0;
 };
 
 }  // namespace gemmd::server

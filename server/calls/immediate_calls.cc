@@ -9,7 +9,6 @@
 #include "server/decode/decode_ops.h"
 #include "server/decode/geometry.h"
 #include "server/decode/numbers_wire.h"
-#include "server/transport/grpc_wire.h"
 
 namespace gemmd::server {
 namespace {
@@ -153,7 +152,7 @@ absl::Status Serve(Services& services, const Account& caller,
   ABSL_RETURN_IF_ERROR(CheckListLength(request.ids_size(), services.limits, "ids"));
   const BufferStore::Snapshot snapshot(services.store);
   for (const std::string& id : request.ids()) {
-    if (!snapshot.Find(caller.tenant, {id}).ok()) response.add_missing_ids(id);
+    if (!snapshot.Take(caller.tenant, {id})) response.add_missing_ids(id);
   }
   return absl::OkStatus();
 }
@@ -209,6 +208,7 @@ absl::Status Serve(Services& services, const Account& caller, const v1::GetServe
   response.set_resident_bytes(services.store.resident_bytes().used());
   response.set_lanes(services.lanes);
   response.set_tenant(caller.tenant);
+  response.set_blas_library(device.blas_library);
 
   const Limits& from = services.limits;
   v1::Limits& to = *response.mutable_limits();

@@ -3,7 +3,7 @@
 namespace gemmd::server {
 namespace {
 
-// Past this, ids are still remembered but their replies are not.
+// Past this, the oldest ids are still remembered but their replies are not.
 constexpr size_t kAllReplyBytes = 32 << 20;
 
 size_t ReplyBytes(const RequestLog::Record& record) {
@@ -33,7 +33,6 @@ void RequestLog::End(const Key& key, std::unique_ptr<Record> record) {
     const auto entry = entries_.find(key);
     waiters.swap(entry->second.waiters);
     if (record) {
-      if (reply_bytes_ + ReplyBytes(*record) > kAllReplyBytes) record->reply.reset();
       reply_bytes_ += ReplyBytes(*record);
       kept = entry->second.record = std::move(record);
       ended_.push_back(key);
@@ -42,6 +41,13 @@ void RequestLog::End(const Key& key, std::unique_ptr<Record> record) {
     }
     for (; std::ssize(ended_) > window_; ended_.pop_front()) {
       reply_bytes_ -= ReplyBytes(*entries_.extract(ended_.front()).mapped().record);
+      without_reply_ -= without_reply_ > 0;
+    }
+    while (reply_bytes_ > kAllReplyBytes) {
+      // A repeat may be reading the record, so it is replaced and not changed.
+      std::shared_ptr<const Record>& old = entries_.at(ended_[without_reply_++]).record;
+      reply_bytes_ -= ReplyBytes(*old);
+      old = std::make_shared<Record>(old->status, old->reply_type);
     }
   }
   for (Waiter& waiter : waiters) std::move(waiter)(kept.get());

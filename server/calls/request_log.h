@@ -28,7 +28,7 @@ class RequestLog {
   struct Record {
     absl::Status status;
     std::string_view reply_type;       // Points at a descriptor's name.
-    std::optional<std::string> reply;  // Serialized; unset if it was too large to keep.
+    std::optional<std::string> reply;  // Serialized; unset if it was too large or is too old.
   };
   // Gets the first call's record, or null if that call ended without starting.
   using Waiter = absl::AnyInvocable<void(const Record*) &&>;
@@ -50,7 +50,8 @@ class RequestLog {
   const int64_t window_;
   absl::Mutex mutex_;
   absl::flat_hash_map<Key, Entry> entries_;
-  std::deque<Key> ended_;  // Oldest first.
+  std::deque<Key> ended_;     // Oldest first.
+  size_t without_reply_ = 0;  // So many of the oldest have lost their replies.
   size_t reply_bytes_ = 0;
 };
 

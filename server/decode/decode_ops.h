@@ -1,4 +1,4 @@
-// Each request and op, from its wire form to steps of the decoder's program.
+// Each op, from its wire form to steps of the decoder's program.
 //
 // `field` is the path of the request, which is empty at the top. The response gets a description of
 // every result now, and their contents when the program has run. The caller ends the op.
@@ -6,35 +6,37 @@
 
 #include <absl/status/status.h>
 
-#include "gemmd/v1/buffer.pb.h"
 #include "gemmd/v1/program.pb.h"
 #include "server/decode/decoder.h"
 
 namespace gemmd::server {
 
-// decode_gemm.cc
-absl::Status Decode(Decoder&, const v1::GemmRequest&, const Field&, v1::GemmResponse&);
-absl::Status Decode(Decoder&, const v1::GemmStridedBatchedRequest&, const Field&,
-                    v1::GemmStridedBatchedResponse&);
-absl::Status Decode(Decoder&, const v1::GemmArrayRequest&, const Field&, v1::GemmArrayResponse&);
+// A row for each field of the API's Op: its case, its name, and the types of its request and its
+// result. A file in ops/ defines its Decode.
+#define GEMMD_OPS(X)                                                                    \
+  X(Gemm, gemm, GemmRequest, GemmResponse)                                              \
+  X(GemmStridedBatched, gemm_strided_batched, GemmStridedBatchedRequest,                \
+    GemmStridedBatchedResponse)                                                         \
+  X(GemmArray, gemm_array, GemmArrayRequest, GemmArrayResponse)                         \
+  X(GemmGrouped, gemm_grouped, GemmGroupedRequest, GemmGroupedResponse)                 \
+  X(SwizzleScales, swizzle_scales, SwizzleScalesRequest, SwizzleScalesResponse)         \
+  X(UnswizzleScales, unswizzle_scales, UnswizzleScalesRequest, UnswizzleScalesResponse) \
+  X(BlockScalesToMxfp8, block_scales_to_mxfp8, BlockScalesToMxfp8Request,               \
+    BlockScalesToMxfp8Response)                                                         \
+  X(Convert, convert, ConvertOp, MatrixResult)                                          \
+  X(Quantize, quantize, QuantizeOp, QuantizeResult)                                     \
+  X(Dequantize, dequantize, DequantizeOp, MatrixResult)                                 \
+  X(Elementwise, elementwise, ElementwiseOp, MatrixResult)                              \
+  X(AddRmsNorm, add_rms_norm, AddRmsNormOp, AddRmsNormResult)                           \
+  X(TopK, top_k, TopKOp, TopKResult)
 
-// decode_grouped.cc
-absl::Status Decode(Decoder&, const v1::GemmGroupedRequest&, const Field&,
-                    v1::GemmGroupedResponse&);
+#define GEMMD_DECLARE(Kind, name, Request, Response) \
+  absl::Status Decode(Decoder&, const v1::Request&, const Field&, v1::Response&);
+GEMMD_OPS(GEMMD_DECLARE)
+#undef GEMMD_DECLARE
 
-// decode_swizzle.cc
-absl::Status Decode(Decoder&, const v1::SwizzleScalesRequest&, const Field&,
-                    v1::SwizzleScalesResponse&);
-absl::Status Decode(Decoder&, const v1::UnswizzleScalesRequest&, const Field&,
-                    v1::UnswizzleScalesResponse&);
-absl::Status Decode(Decoder&, const v1::BlockScalesToMxfp8Request&, const Field&,
-                    v1::BlockScalesToMxfp8Response&);
 absl::StatusOr<int64_t> Mxfp8ScalesSize(const v1::GetMxfp8ScalesSizeRequest& request,
                                         const Limits& limits);
-
-// decode_quantize.cc
-absl::Status Decode(Decoder&, const v1::QuantizeOp&, const Field&, v1::QuantizeResult&);
-absl::Status Decode(Decoder&, const v1::DequantizeOp&, const Field&, v1::MatrixResult&);
 
 // The fields with which an op asks for a quantized result, and where to describe it.
 struct QuantizedOutput {
@@ -50,17 +52,14 @@ struct QuantizedOutput {
 absl::Status DecodeQuantization(Decoder& decoder, const View& input, const QuantizedOutput& wanted,
                                 std::vector<Op>& ops);
 
-// decode_matrix_ops.cc
-absl::Status Decode(Decoder&, const v1::ConvertOp&, const Field&, v1::MatrixResult&);
-absl::Status Decode(Decoder&, const v1::ElementwiseOp&, const Field&, v1::MatrixResult&);
-absl::Status Decode(Decoder&, const v1::AddRmsNormOp&, const Field&, v1::AddRmsNormResult&);
-absl::Status Decode(Decoder&, const v1::TopKOp&, const Field&, v1::TopKResult&);
+inline absl::Status Required(bool present, const Field& field) {
+  return present ? absl::OkStatus() : Invalid(field, "is unset; it is required");
+}
 
-// decode_program.cc
-absl::Status Decode(Decoder&, const v1::ExecuteRequest&, const Field&, v1::ExecuteResponse&);
-absl::Status Decode(Decoder&, const v1::WriteBufferRequest&, const Field&,
-                    v1::WriteBufferResponse&);
-absl::Status Decode(Decoder&, const v1::ReadBufferRequest&, const Field&, v1::ReadBufferResponse&);
+// A result of `view`'s shape, row-major by default.
+inline Layout ShapeOf(const Layout& view, DataType type) {
+  return {type, view.batch, view.rows, view.cols};
+}
 
 struct Turn {
   bool transpose = false;

@@ -1,4 +1,4 @@
-// Builds a Program from a request, validating as it goes.
+// Builds a program from a request, validating as it goes.
 #pragma once
 
 #include <cstdint>
@@ -7,47 +7,29 @@
 #include <vector>
 
 #include <absl/container/flat_hash_map.h>
-#include <absl/functional/any_invocable.h>
 #include <absl/status/statusor.h>
 
 #include "gemmd/v1/matrix.pb.h"
+#include "server/base/interrupt.h"
 #include "server/base/limits.h"
-#include "server/buffers/buffer_store.h"
-#include "server/decode/field.h"
+#include "server/decode/arguments.h"
+#include "server/decode/decoded.h"
 #include "server/decode/matrix_wire.h"
 #include "server/program/overlap.h"
-#include "server/program/program.h"
 
 namespace gemmd::server {
 
-// A valid request. It points into the response, but no longer into the request.
-struct Decoded {
-  // Puts the contents of a reply slot in their place in the response.
-  struct Delivery {
-    int slot;
-    absl::AnyInvocable<void(absl::Cord)> deliver;
-  };
-  // A buffer to make, for a slot that has no memory yet.
-  struct NewBuffer {
-    int slot;
-    BufferSpec spec;
-    Field field;
-  };
-
-  Program program;
-  std::vector<Delivery> deliveries;
-  std::vector<NewBuffer> new_buffers;
-  std::vector<BufferStore::WriteClaim> claims;
-  int64_t result_bytes = 0;     // Of the results that go in the response, as stored.
-  int64_t delivered_bytes = 0;  // An upper bound on what the deliveries add to the response.
-};
-
 // Handles what all ops share: where matrices come from and go to. The ops themselves are in
-// decode_ops.h. From its first buffer until it is destroyed, it holds a snapshot of the store.
+// decode_ops.h. It holds no lock, and knows of payloads and buffers only what the key of its
+// Arguments holds, so that the result can serve every request with that key.
 class Decoder {
  public:
-  Decoder(BufferStore& store, const Limits& limits, const Tenant& tenant)
-      : store_(store), limits_(limits), tenant_(tenant) {}
+  // All of these outlive it. `arguments` is resolved; `store` only explains a missing buffer.
+  Decoder(const Arguments& arguments, BufferStore& store, const Tenant& tenant,
+          const Limits& limits, Interrupt interrupt);
+
+  // `response` is the one that the ops were described in.
+  Decoded Finish(std::unique_ptr<Message> response, const Speeds& speeds) &&;
 
   // Operands (operands.cc)
 
@@ -59,8 +41,15 @@ class Decoder {
   // For a parameter, such as a scale, which has no say in the reply's encoding. Fits a Locator.
   absl::StatusOr<View> ReadParameter(const v1::Matrix& matrix, const Defaults& defaults,
                                      const Field& field);
-  // The bytes of a view's slot, if they came with the request.
+  // What a call brings for an input of a prepared program, and the name that ops know it by.
+  absl::StatusOr<View> ReadInput(const v1::Matrix& matrix, const Defaults& defaults,
+                                 const Field& field);
+  absl::Status NameInput(const std::string& name, const View& view, const Field& field);
+  // The bytes of a view's slot, if they came with the ops. Looking at a payload ties the program to
+  // this one request. They are valid until the next call of this object.
   std::optional<std::string_view> InlineBytes(const View& view);
+  // Returns the index of an input that is the same in every call.
+  int AddConstant(absl::Cord bytes);
 
   // Results (outputs.cc)
 
@@ -74,17 +63,34 @@ class Decoder {
   absl::StatusOr<Operand> Write(const v1::Output& output, const Field& field,
                                 const Operand& natural, v1::Matrix& reply,
                                 Access access = Access::kWrite);
-  // A zeroed integer that an op reports through.
-  View Counter(DataType type, absl::AnyInvocable<void(int64_t)> deliver);
+  // A zeroed I64 that an op adds to, and that becomes the field `number` of `reply`.
+  View Counter(const Message& reply, int number);
+  // A zeroed integer. If an op leaves anything else in it, the call fails with `message`.
+  View Check(DataType type, std::string message);
+  // Adds to the response a result of `stored` bytes, which takes at most `sent` there.
+  void Deliver(const Delivery& delivery, int64_t stored, int64_t sent);
+
+  // A point in the decoding.
+  struct Mark {
+    size_t deliveries;
+    size_t new_buffers;
+    int64_t delivered_bytes;
+  };
+  Mark mark() const { return {deliveries_.size(), new_buffers_.size(), delivered_bytes_}; }
+  // Whether a result or a new buffer has been put in the response.
+  bool ReturnsAnythingSince(const Mark& mark) const;
+  void DropDeliveriesSince(const Mark& mark);
 
   // Ops (decoder.cc)
 
-  // Buffers of this request, whole. Their descriptions are in the slot too.
+  // A buffer of this request, whole.
   struct Resident {
     int slot;
-    BufferInfo info;
-    bool claimed = false;
+    int index;  // Among the call's buffers.
+    int64_t bytes;
+    const BufferSpec* spec;
   };
+  bool IsDescribed(const v1::BufferRef& ref) const;
   absl::StatusOr<Resident> FindBuffer(const v1::BufferRef& ref, const Field& field, bool to_write);
   // Checks that `bytes` bytes from the reference's offset lie in its buffer.
   static absl::Status CheckBounds(const v1::BufferRef& ref, int64_t bytes, const Resident& buffer,
@@ -93,12 +99,11 @@ class Decoder {
   absl::Status CountEntries(int64_t entries, const Field& field);
   // Starts a list's next item: a result may only be in place of an operand of the same item.
   void NextItem();
-  void Emit(Op op) { decoded_.program.steps.push_back({std::move(op), op_index_}); }
+  void Emit(Op op) { flow_.steps.push_back({std::move(op), op_index_}); }
   // Ends one op of the request: refuses overlaps, and lets later ops use its named results.
   absl::Status EndOp();
 
-  Program& program() { return decoded_.program; }
-  Decoded& decoded() { return decoded_; }
+  Dataflow& flow() { return flow_; }
   const Limits& limits() const { return limits_; }
 
  private:
@@ -111,6 +116,14 @@ class Decoder {
     int64_t item;
     bool may_be_in_place;
   };
+
+  int IndexOf(const v1::BufferRef& ref) const;
+  absl::Status CheckName(const std::string& name, const Field& field) const;
+  // Called for each matrix.
+  absl::Status CheckInterrupt();
+  void ExcuseInPlaceReads();
+  // Describes a result that lies in the call's buffer `index`.
+  void DescribeInBuffer(const Operand& result, int index, v1::Matrix& reply);
 
   absl::StatusOr<Operand> Locate(const v1::Matrix& matrix, const Defaults& defaults,
                                  const Field& field);
@@ -141,15 +154,29 @@ class Decoder {
   void Note(const Operand& operand, const Field& field, Access access,
             bool even_if_private = false);
 
+  const Arguments& arguments_;
   BufferStore& store_;
-  const Limits& limits_;
   const Tenant& tenant_;
-  Decoded decoded_;
-  std::optional<BufferStore::Snapshot> snapshot_;
-  absl::flat_hash_map<const Memory*, Resident> residents_;
+  const Limits& limits_;
+  const Interrupt interrupt_;
+  absl::flat_hash_map<const v1::Matrix*, int> input_of_;
+  absl::flat_hash_map<std::pair<std::string_view, bool>, int> buffer_of_;
+  std::vector<int> slot_of_buffer_;  // Negative until it is used.
+
+  Dataflow flow_;
+  std::vector<absl::Cord> constants_;
+  std::vector<Decoded::NewBuffer> new_buffers_;
+  std::vector<Delivery> deliveries_;
+  int64_t result_bytes_ = 0;
+  int64_t delivered_bytes_ = 0;
+  absl::flat_hash_map<int, absl::Cord> payloads_seen_;  // By InlineBytes.
+  int input_slots_ = 0;  // So many of the first slots belong to the inputs of a prepared program.
+
   absl::flat_hash_map<std::string_view, Named> names_;
   int64_t entries_ = 0;
   int op_index_ = 0;
+  int64_t matrices_ = 0;
+  int64_t overlap_runs_left_ = kMostOverlapRuns;
   int64_t layout_steps_left_ = 1 << 20;  // For IsInjective: some 50 ms in all.
 
   // Of the current op.
@@ -160,10 +187,10 @@ class Decoder {
   bool saw_numbers_ = false;
 };
 
-BufferKey KeyOf(const v1::BufferRef& ref);
 absl::StatusOr<absl::Duration> ReadLease(const google::protobuf::Duration* lease,
                                          const Field& field);
 // Clamps a duration that is out of range.
 absl::Duration ToDuration(const google::protobuf::Duration& duration);
+void SetDuration(absl::Duration duration, google::protobuf::Duration& message);
 
 }  // namespace gemmd::server

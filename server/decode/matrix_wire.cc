@@ -46,6 +46,10 @@ absl::StatusOr<Stored> DeclaredLayout(const v1::Matrix& matrix, const Defaults& 
                                       const Field& field) {
   Layout natural = {.rows = matrix.rows(), .cols = matrix.cols()};
   if (natural.rows == 0 && natural.cols == 0 && defaults.shape) natural = *defaults.shape;
+  if (defaults.each_extent) {
+    if (natural.rows == 0) natural.rows = defaults.shape->rows;
+    if (natural.cols == 0) natural.cols = defaults.shape->cols;
+  }
   natural.batch = matrix.has_batch_count() ? matrix.batch_count() : defaults.batch;
 
   if (matrix.type() != 0) {

@@ -24,6 +24,7 @@ struct Defaults {
   // Inline bytes that are just one member's mean a batch of 1 rather than `batch`.
   bool single_if_short = false;
   std::optional<Layout> shape;  // With its order, for unset rows and cols.
+  bool each_extent = false;     // Whether `shape` also serves when only one of them is unset.
 };
 
 // The layout that a matrix's own fields give to its elements, which have no place yet.

@@ -67,12 +67,14 @@ absl::StatusOr<Stored> Decoder::LocateInline(const v1::Matrix& matrix, const Def
                    least == most || least == 0 ? "" : absl::StrCat(" to ", most));
   }
 
-  Slot slot = {.upload = true, .contents = matrix.data()};
+  const auto payload = input_of_.find(&matrix);
+  absl::Cord contents = matrix.data();
   if (numbers) {
-    ABSL_ASSIGN_OR_RETURN(slot.contents, EncodeNumbers(matrix, layout.type, field));
+    ABSL_ASSIGN_OR_RETURN(contents, EncodeNumbers(matrix, layout.type, field));
   }
-  slot.bytes = std::ssize(slot.contents);
-  stored.elements = program().Add(layout, std::move(slot));
+  const int64_t bytes = std::ssize(contents);
+  const int input = payload != input_of_.end() ? payload->second : AddConstant(std::move(contents));
+  stored.elements = flow_.Add(layout, {.bytes = bytes, .input = input});
   return stored;
 }
 
@@ -109,7 +111,7 @@ absl::StatusOr<Stored> Decoder::LocateSource(const v1::Matrix& matrix, const Def
 Operand Decoder::Unpack(const Stored& stored) {
   Operand operand = Logical(stored);
   if (!stored.packing) return operand;
-  operand.elements = program().AddTemporary(operand.elements);
+  operand.elements = flow_.AddTemporary(operand.elements);
   if (!operand.elements.empty())
     Emit(Rearrangement(*stored.packing, operand.elements, stored.elements, /*packs=*/false));
   return operand;
@@ -117,6 +119,7 @@ Operand Decoder::Unpack(const Stored& stored) {
 
 absl::StatusOr<Operand> Decoder::Locate(const v1::Matrix& matrix, const Defaults& defaults,
                                         const Field& field) {
+  ABSL_RETURN_IF_ERROR(CheckInterrupt());
   ABSL_ASSIGN_OR_RETURN(const Stored stored, LocateSource(matrix, defaults, field));
   if (stored.packing) Note({stored.elements}, field, Access::kReadInPlace);
   Operand operand = Unpack(stored);
@@ -171,9 +174,33 @@ absl::StatusOr<View> Decoder::ReadParameter(const v1::Matrix& matrix, const Defa
   return view;
 }
 
+absl::StatusOr<View> Decoder::ReadInput(const v1::Matrix& matrix, const Defaults& defaults,
+                                        const Field& field) {
+  ABSL_ASSIGN_OR_RETURN(const View view, LocatePlain(matrix, defaults, field));
+  // The ops that use it note it themselves.
+  touches_.clear();
+  uses_.clear();
+  return view;
+}
+
+absl::Status Decoder::NameInput(const std::string& name, const View& view, const Field& field) {
+  ABSL_RETURN_IF_ERROR(CheckName(name, field));
+  names_[name] = {{{view}}, /*op_index=*/-1};
+  input_slots_ = static_cast<int>(flow_.slots.size());
+  return absl::OkStatus();
+}
+
 std::optional<std::string_view> Decoder::InlineBytes(const View& view) {
-  Slot& slot = program().slots[view.slot];
-  return slot.upload ? std::optional(slot.contents.Flatten()) : std::nullopt;
+  const int input = flow_.slots[view.slot].input;
+  if (input == Slot::kNone || view.slot < input_slots_) return std::nullopt;
+  const auto payloads = arguments_.payloads();
+  if (input >= std::ssize(payloads)) return constants_[input - payloads.size()].Flatten();
+  return payloads_seen_.try_emplace(input, payloads[input]->data()).first->second.Flatten();
+}
+
+int Decoder::AddConstant(absl::Cord bytes) {
+  constants_.push_back(std::move(bytes));
+  return static_cast<int>(arguments_.payloads().size() + constants_.size()) - 1;
 }
 
 }  // namespace gemmd::server

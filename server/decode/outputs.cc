@@ -8,13 +8,11 @@
 namespace gemmd::server {
 namespace {
 
-constexpr size_t kLongestName = 255;
 // Protobuf's longest encodings of a double and of an integer, and of the framing around a field.
 constexpr int64_t kValueBytes = 8;
 constexpr int64_t kIntegerBytes = 10;
 constexpr int64_t kFramingBytes = 32;
-// Sums stop here, so that a long list cannot overflow them.
-constexpr int64_t kBeyondAnyLimit = int64_t{1} << 60;
+constexpr int64_t kBufferIdBytes = 64;
 
 template <typename F>
 void ForEachArray(Operand& operand, F&& f) {
@@ -82,12 +80,12 @@ absl::StatusOr<Stored> Decoder::WriteToBuffer(const v1::Output& output, const Fi
                                          : result.elements;
     ABSL_RETURN_IF_ERROR(
         CheckBounds(ref, last.offset + last.SpanBytes() - ref.offset(), buffer, field / "buffer"));
-    DescribeResident(result, buffer.info.spec->id, reply);
+    DescribeInBuffer(result, buffer.index, reply);
     return result;
   }
 
   ABSL_RETURN_IF_ERROR(CheckAgrees(Geometry::Of(output), *described, field));
-  DescribeResident(*described, buffer.info.spec->id, reply);
+  DescribeInBuffer(*described, buffer.index, reply);
   if (output.has_window()) {
     ABSL_ASSIGN_OR_RETURN(const Operand part,
                           ApplyWindow(*described, output.window(), field / "window"));
@@ -100,34 +98,30 @@ absl::StatusOr<Stored> Decoder::WriteToBuffer(const v1::Output& output, const Fi
 
 absl::StatusOr<Stored> Decoder::WriteToNewBuffer(const v1::NewBuffer& request, const Field& field,
                                                  Stored result, v1::Matrix& reply) {
-  BufferSpec spec = {
-      .id = store_.NewId(), .tenant = tenant_, .description = result, .packing = result.packing};
+  BufferSpec spec = {.description = result, .packing = result.packing};
   ABSL_ASSIGN_OR_RETURN(
       spec.lease, ReadLease(request.has_lease() ? &request.lease() : nullptr, field / "lease"));
   spec.bytes = PackParts(*spec.description, 0, 0);
-  const int slot = program().Add({}, {.bytes = spec.bytes}).slot;
-  PackParts(result, slot, 0);
-  DescribeResident(result, spec.id, reply);
-  decoded_.new_buffers.push_back({slot, std::move(spec), field});
+  const auto index = static_cast<int>(arguments_.buffers().size() + new_buffers_.size());
+  // Nothing else can find it until the call has ended.
+  PackParts(result, flow_.Add({}, {.bytes = spec.bytes, .buffer = index, .frozen = true}).slot, 0);
+  DescribeInBuffer(result, index, reply);
+  new_buffers_.push_back({std::move(spec), field});
   return result;
 }
 
 Stored Decoder::WriteToReply(Stored result, bool as_numbers, Access access, v1::Matrix& reply) {
   ForEachArray(result, [&](View& view) {
     const bool has_gaps = StoredElements(view) != view.elements() || access == Access::kUpdate;
-    view = program().Add(view, {.bytes = StoredBytes(view), .reply = true, .zeroed = has_gaps});
+    view = flow_.AddResult(view, {.bytes = StoredBytes(view), .zeroed = has_gaps});
   });
   Describe(result, reply, [&](const View& view, v1::Matrix& part) {
     const int64_t each = view.type == DataType::kI64 ? kIntegerBytes : kValueBytes;
     const int64_t bytes =
         as_numbers ? each * NumbersFor(view.type, StoredElements(view)) : StoredBytes(view);
-    decoded_.result_bytes = std::min(decoded_.result_bytes + StoredBytes(view), kBeyondAnyLimit);
-    decoded_.delivered_bytes =
-        std::min(decoded_.delivered_bytes + bytes + kFramingBytes, kBeyondAnyLimit);
-    decoded_.deliveries.push_back({view.slot, [&part, as_numbers](absl::Cord contents) {
-                                     as_numbers ? DecodeNumbers(std::move(contents), part)
-                                                : part.set_data(contents);
-                                   }});
+    Deliver({&part, as_numbers ? Delivery::Kind::kNumbers : Delivery::Kind::kBytes,
+             flow_.slots[view.slot].result},
+            StoredBytes(view), bytes + kFramingBytes);
   });
   return result;
 }
@@ -142,7 +136,7 @@ Stored Decoder::WriteToTemporary(Stored result, const std::string& name, Access 
         Layout::RowMajor(result.scales.type, shape.lines, shape.blocks, result.scales.batch), 0};
   }
   ForEachArray(result, [&](View& view) {
-    view = program().Add(view, {.bytes = StoredBytes(view), .zeroed = access == Access::kUpdate});
+    view = flow_.Add(view, {.bytes = StoredBytes(view), .zeroed = access == Access::kUpdate});
   });
   Describe(result.elements, reply);
   reply.set_value(name);
@@ -166,7 +160,7 @@ absl::StatusOr<Operand> Decoder::PackLater(const Stored& result, const Field& fi
                    "overlaps itself; a result needs a place of its own for each element");
   }
   Operand copy = access == Access::kUpdate ? Unpack(result) : Logical(result);
-  if (!copy.elements) copy.elements = program().AddTemporary(copy.elements);
+  if (!copy.elements) copy.elements = flow_.AddTemporary(copy.elements);
   if (!copy.elements.empty())
     packings_.push_back(
         Rearrangement(*result.packing, copy.elements, result.elements, /*packs=*/true));
@@ -176,10 +170,8 @@ absl::StatusOr<Operand> Decoder::PackLater(const Stored& result, const Field& fi
 absl::StatusOr<Operand> Decoder::Write(const v1::Output& output, const Field& field,
                                        const Operand& natural, v1::Matrix& reply, Access access) {
   const std::string& name = output.name();
-  if (name.size() > kLongestName)
-    return Invalid(field / "name", "has ", name.size(), " bytes; the limit is 255");
-  if (names_.contains(name))
-    return Invalid(field / "name", "is ", Quoted(name), ", which an earlier result already has");
+  ABSL_RETURN_IF_ERROR(CheckInterrupt());
+  ABSL_RETURN_IF_ERROR(CheckName(name, field / "name"));
   if (output.has_window() && !output.has_buffer()) {
     return Invalid(field / "window",
                    "is set, but only a described buffer can be written through one");
@@ -220,17 +212,40 @@ absl::StatusOr<View> Decoder::Write(const v1::Output& output, const Field& field
   return result.elements;
 }
 
-View Decoder::Counter(DataType type, absl::AnyInvocable<void(int64_t)> deliver) {
+void Decoder::DescribeInBuffer(const Operand& result, int index, v1::Matrix& reply) {
+  Describe(result, reply, [&](const View& view, v1::Matrix& part) {
+    part.mutable_buffer()->set_offset(view.offset);
+    Deliver({&part.buffer(), Delivery::Kind::kBufferId, index}, 0, kBufferIdBytes);
+  });
+}
+
+View Decoder::Counter(const Message& reply, int number) {
+  const Layout one = Layout::RowMajor(DataType::kI64, 1, 1);
+  Deliver({&reply, Delivery::Kind::kCount, flow_.results, number}, 0, kFramingBytes);
+  return flow_.AddResult(one, {.bytes = one.SpanBytes(), .zeroed = true});
+}
+
+View Decoder::Check(DataType type, std::string message) {
   const Layout one = Layout::RowMajor(type, 1, 1);
-  const View view = program().Add(one, {.bytes = one.SpanBytes(), .reply = true, .zeroed = true});
-  if (!deliver) return view;
-  decoded_.deliveries.push_back(
-      {view.slot, [deliver = std::move(deliver)](absl::Cord contents) mutable {
-         int64_t count = 0;
-         std::memcpy(&count, contents.Flatten().data(), contents.size());
-         deliver(count);
-       }});
-  return view;
+  flow_.checks.push_back({flow_.results, std::move(message)});
+  return flow_.AddResult(one, {.bytes = one.SpanBytes(), .zeroed = true});
+}
+
+void Decoder::Deliver(const Delivery& delivery, int64_t stored, int64_t sent) {
+  deliveries_.push_back(delivery);
+  result_bytes_ = std::min(result_bytes_ + stored, kBeyondAnyLimit);
+  delivered_bytes_ = std::min(delivered_bytes_ + sent, kBeyondAnyLimit);
+}
+
+bool Decoder::ReturnsAnythingSince(const Mark& mark) const {
+  return new_buffers_.size() > mark.new_buffers ||
+         std::ranges::any_of(std::span(deliveries_).subspan(mark.deliveries),
+                             [](const Delivery& d) { return d.kind != Delivery::Kind::kBufferId; });
+}
+
+void Decoder::DropDeliveriesSince(const Mark& mark) {
+  deliveries_.resize(mark.deliveries);
+  delivered_bytes_ = mark.delivered_bytes;
 }
 
 }  // namespace gemmd::server

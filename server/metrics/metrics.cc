@@ -26,7 +26,6 @@ const Histogram::BucketBoundaries kSeconds = {10e-6,  25e-6, 50e-6, 100e-6, 250e
 const Histogram::BucketBoundaries kSizes = {1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024};
 
 constexpr int kStatusCodes = 17;
-constexpr int kDataTypes = static_cast<int>(DataType::kC128);
 
 class PrometheusRpcMetrics final : public RpcMetrics {
  public:
@@ -73,6 +72,34 @@ prometheus::MetricFamily PlanCacheLookups(const DeviceCounters& device) {
     metric.counter.value = static_cast<double>(count);
   }
   return family;
+}
+
+void AddCaches(const Usage& usage, std::vector<prometheus::MetricFamily>& families) {
+  using prometheus::MetricType;
+  prometheus::MetricFamily entries = {"gemmd_cache_entries", "Programs or graphs that are kept.",
+                                      MetricType::Gauge};
+  prometheus::MetricFamily bytes = {"gemmd_cache_bytes", "Their estimated size.",
+                                    MetricType::Gauge};
+  prometheus::MetricFamily lookups = {"gemmd_cache_lookups_total",
+                                      "Searches for a program or a graph.", MetricType::Counter};
+  prometheus::MetricFamily evictions = {"gemmd_cache_evictions_total",
+                                        "Programs or graphs dropped to make room for others.",
+                                        MetricType::Counter};
+  for (const auto& [name, cache] :
+       {std::pair("prepared", usage.prepared_programs),
+        std::pair("compiled", usage.compiled_programs), std::pair("graphs", usage.device.graphs)}) {
+    auto add = [&](prometheus::MetricFamily& family, int64_t value) -> auto& {
+      const auto number = static_cast<double>(value);
+      return family.metric.emplace_back(prometheus::ClientMetric{
+          .label = {{"cache", name}}, .counter = {number}, .gauge = {number}});
+    };
+    add(entries, cache.entries);
+    add(bytes, cache.bytes);
+    add(evictions, cache.evictions);
+    add(lookups, cache.hits).label.push_back({"result", "hit"});
+    add(lookups, cache.misses).label.push_back({"result", "miss"});
+  }
+  families.insert(families.end(), {entries, bytes, lookups, evictions});
 }
 
 prometheus::MetricFamily ReloadFailing(const Usage& usage) {
@@ -122,16 +149,15 @@ struct Metrics::State {
                            "Time that lanes spent on batches, summed over the lanes.")
                       .Add({});
 
-  std::array<Counter*, kDataTypes> flops_by_type = {};
+  std::array<Counter*, std::size(kDataTypes)> flops_by_type = {};
   absl::Mutex mutex;
   absl::flat_hash_map<std::string_view, Counter*> launches_by_kernel;
   std::deque<PrometheusRpcMetrics> rpcs;
 };
 
 Metrics::Metrics(const DeviceInfo& device, int lanes) : state_(std::make_unique<State>()) {
-  for (int i = 0; i < kDataTypes; ++i) {
-    state_->flops_by_type[i] =
-        &state_->flops.Add({{"type", std::string(NameOf(static_cast<DataType>(i + 1)))}});
+  for (size_t i = 0; i < std::size(kDataTypes); ++i) {
+    state_->flops_by_type[i] = &state_->flops.Add({{"type", std::string(kDataTypes[i].name)}});
   }
   auto gauges = [&](const char* name, const char* help) -> auto& {
     return prometheus::BuildGauge().Name(name).Help(help).Register(state_->registry);
@@ -162,17 +188,18 @@ void Metrics::RecordFlops(DataType type, double flops) {
   state_->flops_by_type[static_cast<int>(type) - 1]->Increment(flops);
 }
 
-void Metrics::RecordRun(int jobs, const RunReport& report, absl::Duration busy) {
+void Metrics::RecordRun(int jobs, int64_t rounds, const Executable& executable,
+                        const RunReport& report, absl::Duration busy) {
   state_->batch_size.Observe(jobs);
   state_->copy_in.Observe(report.copy_in_seconds);
   state_->compute.Observe(report.compute_seconds);
   state_->copy_out.Observe(report.copy_out_seconds);
   state_->busy.Increment(absl::ToDoubleSeconds(busy));
   const absl::MutexLock lock(state_->mutex);
-  for (const std::string_view kernel : report.launches) {
+  for (const auto [kernel, launches] : executable.kernels()) {
     Counter*& counter = state_->launches_by_kernel[kernel];
     if (counter == nullptr) counter = &state_->launches.Add({{"kernel", std::string(kernel)}});
-    counter->Increment();
+    counter->Increment(static_cast<double>(launches * rounds));
   }
 }
 
@@ -190,12 +217,15 @@ std::string Metrics::Render(const Usage& usage) {
                 usage.shared_bytes),
        Snapshot("gemmd_pinned_bytes", "Pinned host memory: staging and shared-memory buffers.",
                 usage.device.pinned_bytes),
+       Snapshot("gemmd_pool_bytes", "GPU memory held for buffers and temporaries, in use or not.",
+                usage.device.pool_bytes),
        Snapshot("gemmd_preloaded_bytes", "The part of the resident bytes that was preloaded.",
                 usage.preloaded_bytes),
        Snapshot("gemmd_max_queued_bytes", "The limit on queued bytes.", usage.max_queued_bytes),
        Snapshot("gemmd_max_resident_bytes", "The limit on resident bytes.",
                 usage.max_resident_bytes),
        PlanCacheLookups(usage.device), ReloadFailing(usage)});
+  AddCaches(usage, families);
   return prometheus::TextSerializer().Serialize(families);
 }
 

@@ -30,6 +30,8 @@ struct Usage {
   int64_t preloaded_bytes = 0;
   int64_t max_queued_bytes = 0;
   int64_t max_resident_bytes = 0;
+  CacheUsage prepared_programs;
+  CacheUsage compiled_programs;
   DeviceCounters device;
   // Whether the latest changes to these files were refused.
   bool tls_failing = false;
@@ -49,8 +51,9 @@ class Metrics {
   // A job that succeeded, and the products in it by the type of their left operand.
   void RecordJob(absl::Duration queued, int64_t bytes_in, int64_t bytes_out);
   void RecordFlops(DataType type, double flops);
-  // One run of a lane.
-  void RecordRun(int jobs, const RunReport& report, absl::Duration busy);
+  // One run of a lane, whose steps ran `rounds` times.
+  void RecordRun(int jobs, int64_t rounds, const Executable& executable, const RunReport& report,
+                 absl::Duration busy);
 
   // The text that /metrics serves.
   std::string Render(const Usage& usage);

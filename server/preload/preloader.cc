@@ -160,13 +160,9 @@ absl::StatusOr<BufferInfo> Preloader::Upload(const Weight& weight,
 }
 
 absl::Status Preloader::Write(const BufferInfo& buffer, int64_t offset, std::string bytes) {
-  Program program;
-  program.Add({}, {.bytes = std::ssize(bytes),
-                   .memory = buffer.memory,
-                   .base = offset,
-                   .upload = true,
-                   .contents = absl::Cord(std::move(bytes))});
-  const absl::Status status = lane_->Run(program).status();
+  Dataflow flow = {{{.bytes = std::ssize(bytes), .buffer = 0, .base = offset, .input = 0}}};
+  Bindings bindings = {{absl::Cord(std::move(bytes))}, {buffer.memory}};
+  const absl::Status status = RunOnce(backend_, *lane_, std::move(flow), bindings);
   return status.ok() ? status : Error(ReasonOf(status), "cannot be uploaded: ", status.message());
 }
 

@@ -5,11 +5,11 @@
 #include <cstdint>
 #include <vector>
 
-#include "server/program/program.h"
+#include "server/program/dataflow.h"
 
 namespace gemmd::server {
 
-// Uploads come first and replies next, each in slot order, so that either kind moves in one copy.
+// Uploads come first and results next, each in slot order, so that either kind moves in one copy.
 // Temporaries follow, and share space where their lifetimes do not meet.
 class Arena {
  public:
@@ -21,34 +21,25 @@ class Arena {
     int slot;
   };
 
-  // `program` must outlive this.
-  explicit Arena(const Program& program);
+  explicit Arena(const Dataflow& flow);
 
   int64_t bytes() const { return bytes_; }
+  // Where the uploads end, and where the results do.
+  int64_t uploads_end() const { return uploads_end_; }
+  int64_t results_end() const { return results_end_; }
+  // Of a private slot.
+  int64_t offset(int slot) const { return offsets_[slot]; }
   // In order of step.
   const std::vector<Clearing>& clearings() const { return clearings_; }
 
-  // Gives the arena its memory: `bytes()` of it, aligned to kAlignment.
-  void Place(void* base) { base_ = static_cast<std::byte*>(base); }
-
-  std::byte* Address(int slot) const {
-    const Slot& s = program_.slots[slot];
-    return s.memory ? s.memory->data() + s.base : base_ + offsets_[slot];
-  }
-
-  // As the argument of an op's Map, turns its views into tensors.
-  Tensor operator()(const View& view, Access /*access*/ = Access::kRead) const {
-    return {view, view ? Address(view.slot) + view.offset : nullptr};
-  }
-
  private:
-  void PlaceTemporaries();
+  void PlaceTemporaries(const Dataflow& flow);
 
-  const Program& program_;
   std::vector<int64_t> offsets_;
   std::vector<Clearing> clearings_;
+  int64_t uploads_end_ = 0;
+  int64_t results_end_ = 0;
   int64_t bytes_ = 0;
-  std::byte* base_ = nullptr;
 };
 
 }  // namespace gemmd::server

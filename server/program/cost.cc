@@ -5,6 +5,12 @@
 namespace gemmd::server {
 namespace {
 
+// No kernel is quicker for a result that is thinner than this.
+constexpr int64_t kLeastTile = 16;
+// What the host spends on a launch, and on each further item of a list.
+constexpr double kStepSeconds = 2e-6;
+constexpr double kItemSeconds = 0.5e-6;
+
 double RateOf(const GemmWork& work, const Speeds& speeds) {
   const DataType accumulator = work.accumulator;
   const int bits = std::max(BitsOf(work.a), BitsOf(work.b));
@@ -14,57 +20,45 @@ double RateOf(const GemmWork& work, const Speeds& speeds) {
 }
 
 // Leaves `cost.own_seconds` out of `cost.seconds`.
-void AddStep(const Step& step, const Program& program, const Speeds& speeds, Cost& cost) {
+void AddStep(const Step& step, const Dataflow& flow, const Speeds& speeds, Cost& cost) {
+  cost.seconds += kStepSeconds + kItemSeconds * static_cast<double>(PartsOf(step.op) - 1);
   const std::optional<GemmWork> work = GemmWorkOf(step.op);
-  if (work) cost.own_seconds += work->flops / RateOf(*work, speeds);
+  if (work) {
+    const double rate = RateOf(*work, speeds);
+    cost.own_seconds += work->flops / rate;
+    cost.seconds += (GemmWorkOf(step.op, kLeastTile)->flops - work->flops) / rate;
+  }
   ForEachView(step.op, [&](const View& view, Access access) {
-    const Memory* memory = program.slots[view.slot].memory.get();
-    const bool far = memory && memory->on_host();
+    const Slot& slot = flow.slots[view.slot];
     // What is broadcast costs a product nothing beyond its FLOPs. Other ops visit every repeat.
     const int64_t visited = BytesOf(view.type, view.elements());
     const double bytes = work ? std::min(visited, view.SpanBytes()) : visited;
-    const bool shareable = memory && !ops::Writes(access);
+    const bool shareable = slot.resident() && !ops::Writes(access);
     (shareable ? cost.seconds : cost.own_seconds) +=
-        bytes / (far ? speeds.link_bytes : speeds.memory_bytes);
+        bytes / (slot.on_host ? speeds.link_bytes : speeds.memory_bytes);
   });
 }
 
 }  // namespace
 
-std::optional<GemmWork> GemmWorkOf(const Op& op) {
-  auto of = [](const Operand& a, const Operand& b, DataType accumulator, double multiply_adds) {
-    return GemmWork{a.elements.type, b.elements.type, accumulator,
-                    multiply_adds * (IsComplex(accumulator) ? 8 : 2)};
-  };
-  if (const auto* gemm = std::get_if<Gemm>(&op)) {
-    double multiply_adds = 0;
-    for (const Product& product : gemm->products) multiply_adds += product.work() * product.batch();
-    const Product& first = gemm->products.front();
-    return of(first.a, first.b, gemm->arithmetic.accumulator, multiply_adds);
-  }
-  if (const auto* gemm = std::get_if<GroupedGemm>(&op)) {
-    const auto& rows = gemm->rows;
-    return of(rows.a, gemm->experts.front().b, rows.accumulator,
-              static_cast<double>(rows.a.elements.elements()) * rows.d.cols);
-  }
-  return std::nullopt;
-}
-
-Cost CostOf(const Program& program, const Speeds& speeds) {
+Cost CostOf(const Dataflow& flow, const Speeds& speeds) {
   Cost cost;
-  for (const Slot& slot : program.slots) {
-    if (slot.upload) cost.upload_bytes += slot.bytes;
-    if (slot.reply) cost.reply_bytes += slot.bytes;
+  for (const Slot& slot : flow.slots) {
+    if (slot.uploaded()) cost.upload_bytes += slot.bytes;
+    // A sum of sizes that were not yet checked must not overflow.
+    if (slot.returned())
+      cost.reply_bytes = std::min(cost.reply_bytes + slot.bytes, kBeyondAnyLimit);
+    if (slot.zeroed) cost.own_seconds += static_cast<double>(slot.bytes) / speeds.memory_bytes;
   }
-  cost.own_seconds = static_cast<double>(cost.upload_bytes + cost.reply_bytes) / speeds.link_bytes;
-  for (const Step& step : program.steps) AddStep(step, program, speeds, cost);
+  cost.own_seconds += static_cast<double>(cost.upload_bytes + cost.reply_bytes) / speeds.link_bytes;
+  for (const Step& step : flow.steps) AddStep(step, flow, speeds, cost);
   cost.seconds += cost.own_seconds;
   return cost;
 }
 
-double SecondsOf(const Step& step, const Program& program, const Speeds& speeds) {
+double SecondsOf(const Step& step, const Dataflow& flow, const Speeds& speeds) {
   Cost cost;
-  AddStep(step, program, speeds, cost);
+  AddStep(step, flow, speeds, cost);
   return cost.seconds + cost.own_seconds;
 }
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "server/program/program.h"
+#include "server/program/dataflow.h"
 
 namespace gemmd::server {
 
@@ -18,25 +18,19 @@ struct Speeds {
   double link_bytes;     // Per second, between a request and the device.
 };
 
+// Sums of bytes stop here, so that a long list cannot overflow them.
+inline constexpr int64_t kBeyondAnyLimit = int64_t{1} << 60;
+
 struct Cost {
   double seconds = 0;
-  // Leaves out the reading of resident operands, which the members of a batch may share.
+  // Leaves out what the members of a batch share: launches, and reading resident operands.
   double own_seconds = 0;
   int64_t upload_bytes = 0;
   int64_t reply_bytes = 0;
 };
 
-Cost CostOf(const Program& program, const Speeds& speeds);
-// One step of the program.
-double SecondsOf(const Step& step, const Program& program, const Speeds& speeds);
-
-// The products of one op.
-struct GemmWork {
-  DataType a;
-  DataType b;
-  DataType accumulator;
-  double flops;  // Real floating-point or integer operations.
-};
-std::optional<GemmWork> GemmWorkOf(const Op& op);
+Cost CostOf(const Dataflow& flow, const Speeds& speeds);
+// One of its steps.
+double SecondsOf(const Step& step, const Dataflow& flow, const Speeds& speeds);
 
 }  // namespace gemmd::server

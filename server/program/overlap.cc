@@ -10,9 +10,8 @@
 namespace gemmd::server {
 namespace {
 
-// Bounds on the memory and time that one request can make the sweep take.
+// Bounds the memory that the sweep takes.
 constexpr size_t kMaxCombs = size_t{1} << 21;
-constexpr int64_t kMaxRuns = int64_t{1} << 23;
 
 struct Axis {
   int64_t stride = 0;  // In bytes.
@@ -114,7 +113,7 @@ bool ApartModuloPitch(std::span<const Pattern> patterns) {
 }
 
 // Merges every run of every pattern in address order. A comb is the runs along one axis.
-Overlap SweepRuns(std::span<const Pattern> patterns) {
+Overlap SweepRuns(std::span<const Pattern> patterns, int64_t& runs_left) {
   struct Comb {
     int64_t begin;
     Axis axis;
@@ -130,14 +129,14 @@ Overlap SweepRuns(std::span<const Pattern> patterns) {
     std::ranges::sort(axes, {}, &Axis::length);
     for (int64_t i = 0; i < axes[0].length; ++i) {
       for (int64_t j = 0; j < axes[1].length; ++j) {
-        if (combs.size() == kMaxCombs) return undecided;
+        if (combs.size() == kMaxCombs || std::ssize(combs) >= runs_left) return undecided;
         combs.push({pattern.begin + i * axes[0].stride + j * axes[1].stride, axes[2], &pattern});
       }
     }
   }
   Sweep sweep;
-  for (int64_t runs = 0; !combs.empty(); ++runs) {
-    if (runs == kMaxRuns) return undecided;
+  for (; !combs.empty(); --runs_left) {
+    if (runs_left == 0) return undecided;
     Comb comb = combs.top();
     combs.pop();
     const Overlap overlap =
@@ -150,15 +149,15 @@ Overlap SweepRuns(std::span<const Pattern> patterns) {
 }
 
 // Checks patterns whose spans form one connected range.
-Overlap CheckCluster(std::span<const Pattern> patterns) {
+Overlap CheckCluster(std::span<const Pattern> patterns, int64_t& runs_left) {
   if (std::ranges::none_of(patterns, &Pattern::writes)) return {};
   if (patterns.size() == 1 ? patterns[0].Nested() : ApartModuloPitch(patterns)) return {};
-  return SweepRuns(patterns);
+  return SweepRuns(patterns, runs_left);
 }
 
 }  // namespace
 
-Overlap FindOverlap(std::span<const Touch> touches) {
+Overlap FindOverlap(std::span<const Touch> touches, int64_t& runs_left) {
   std::vector<Pattern> patterns;
   for (size_t i = 0; i < touches.size(); ++i) {
     if (touches[i].view.empty()) continue;
@@ -173,7 +172,7 @@ Overlap FindOverlap(std::span<const Touch> touches) {
          last != patterns.end() && last->slot == first->slot && last->begin < end; ++last) {
       end = std::max(end, last->end);
     }
-    const Overlap overlap = CheckCluster({first, last});
+    const Overlap overlap = CheckCluster({first, last}, runs_left);
     if (overlap.kind != Overlap::Kind::kNone) return overlap;
     first = last;
   }

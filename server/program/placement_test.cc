@@ -48,7 +48,9 @@ TEST(OverlapTest, FindsExactlyTheWritesThatShareAByte) {
       writes = below(2) == 0;
     }
     const bool collide = CollideByteByByte(touches);
-    ASSERT_EQ(FindOverlap(touches).kind, collide ? Overlap::Kind::kFound : Overlap::Kind::kNone)
+    int64_t runs_left = kMostOverlapRuns;
+    ASSERT_EQ(FindOverlap(touches, runs_left).kind,
+              collide ? Overlap::Kind::kFound : Overlap::Kind::kNone)
         << "round " << round;
     collisions += collide;
   }
@@ -60,25 +62,23 @@ TEST(ArenaTest, SharesSpaceOnlyBetweenTemporariesThatNeverMeet) {
   constexpr int kSteps = 200;
   std::mt19937 rng(GTEST_FLAG_GET(random_seed));
   // Step i makes slot i + 1 from one of the few before it.
-  Program program;
+  Dataflow flow;
   const auto bytes = [&] { return Layout::RowMajor(DataType::kU8, 1, 1 + rng() % 3000); };
-  std::vector<View> views = {program.AddTemporary(bytes())};
+  std::vector<View> views = {flow.AddTemporary(bytes())};
   std::vector<int> last_use(kSteps + 1);
   for (int step = 0; step < kSteps; ++step) {
     const int input = step - static_cast<int>(rng() % std::min(step + 1, 5));
-    views.push_back(program.AddTemporary(bytes()));
-    program.steps.push_back({ops::Convert<View>{{views[input]}, views.back()}});
+    views.push_back(flow.AddTemporary(bytes()));
+    flow.steps.push_back({ops::Convert<View>{{views[input]}, views.back()}});
     last_use[input] = last_use[step + 1] = step;
   }
   for (const int kept : {0, 50}) last_use[kept] = kSteps;
-  program.slots[0].upload = program.slots[50].reply = true;
+  flow.slots[0].input = flow.slots[50].result = 0;
 
-  Arena arena(program);
+  Arena arena(flow);
   EXPECT_LE(arena.bytes(), 12 * 3072);
-  std::vector<std::byte> memory(arena.bytes());
-  arena.Place(memory.data());
-  const auto begin = [&](int slot) { return arena.Address(slot) - memory.data(); };
-  const auto end = [&](int slot) { return begin(slot) + program.slots[slot].bytes; };
+  const auto begin = [&](int slot) { return arena.offset(slot); };
+  const auto end = [&](int slot) { return begin(slot) + flow.slots[slot].bytes; };
   for (int slot = 0; slot <= kSteps; ++slot) {
     EXPECT_EQ(begin(slot) % Arena::kAlignment, 0);
     EXPECT_LE(end(slot), arena.bytes());

@@ -1,130 +1,69 @@
-// A program: what every request becomes once it is validated.
-//
-// Every view of a program lies within its slot, and no op writes bytes that it also reads or writes
-// elsewhere, except in place where ops.h allows it. Everything below the RPC layer relies on that.
+// A program: a dataflow that no longer changes, with all that can be worked out from it once.
 #pragma once
 
-#include <cstdint>
+#include <array>
 #include <memory>
-#include <string>
-#include <variant>
+#include <span>
+#include <utility>
 #include <vector>
 
-#include <absl/functional/function_ref.h>
 #include <absl/status/status.h>
-#include <absl/strings/cord.h>
+#include <absl/synchronization/mutex.h>
 
-#include "gemmd/group_ops.h"
-#include "gemmd/layout_ops.h"
-#include "gemmd/ops.h"
-#include "gemmd/routing_ops.h"
-#include "gemmd/scale_ops.h"
-#include "server/base/memory.h"
-#include "server/program/view.h"
+#include "server/program/bindings.h"
+#include "server/program/cost.h"
+#include "server/program/executable.h"
+#include "server/program/footprint.h"
+#include "server/program/merge_key.h"
 
 namespace gemmd::server {
 
-using ops::Access;
+// Any number of calls can share one. Thread-safe.
+class Program {
+ public:
+  Program(Dataflow flow, const Speeds& speeds);
 
-// A range of bytes: in resident memory, or else private to one run of the program.
-struct Slot {
-  int64_t bytes = 0;
-  std::shared_ptr<Memory> memory;
-  int64_t base = 0;     // Where the slot starts in `memory`.
-  bool frozen = false;  // No other program can write `memory`, so this one needs no ordering on it.
-  bool upload = false;  // `contents` is copied in before the first op.
-  bool reply = false;   // `contents` is copied out after the last op.
-  bool zeroed = false;  // A private slot that must start as zeros.
-  absl::Cord contents;
+  const Dataflow& flow() const { return flow_; }
+  const Cost& cost() const { return cost_; }
+  // The operations in its products, by the type of their left operand.
+  std::span<const std::pair<DataType, double>> flops() const { return flops_; }
+  std::span<const BufferRange> ranges() const { return ranges_; }
+  bool writes_buffers() const { return writes_buffers_; }
+  // Whether it reads and writes some byte of a buffer, so that it cannot start again.
+  bool updates_in_place() const { return updates_in_place_; }
+  const MergeKey& merge_key(Merging merging) const { return keys_[static_cast<int>(merging)]; }
+  // The slots that have an input or a result, ascending.
+  std::span<const int> transfers() const { return transfers_; }
 
-  bool temporary() const { return !memory && !upload && !reply; }
+  int64_t host_bytes() const { return host_bytes_; }
+  // The same with the largest executable that it would keep.
+  int64_t most_host_bytes() const { return host_bytes_ + executable_allowance(); }
+
+  // Compiles it, unless that has been done before. A plan that is far larger than the program is
+  // not kept, since whoever keeps the program has not counted it.
+  absl::StatusOr<std::shared_ptr<const Executable>> Compiled(Compiler& compiler,
+                                                             Interrupt interrupt) const;
+  bool is_compiled() const { return compiled_; }
+
+  // The error of the first device check that failed in a run.
+  absl::Status CheckResults(const Bindings& bindings) const;
+
+ private:
+  int64_t executable_allowance() const { return 4 * host_bytes_ + (16 << 10); }
+
+  const Dataflow flow_;
+  const Cost cost_;
+  const std::vector<BufferRange> ranges_;
+  const bool writes_buffers_;
+  const bool updates_in_place_;
+  int64_t host_bytes_;
+  std::vector<std::pair<DataType, double>> flops_;
+  std::vector<int> transfers_;
+  std::array<MergeKey, kMergings.size()> keys_;
+
+  mutable absl::Mutex mutex_;  // Orders the lanes that compile it at the same time.
+  mutable std::atomic<bool> compiled_ = false;
+  mutable std::shared_ptr<const Executable> executable_;  // Set once, before `compiled_`.
 };
-
-using Product = ops::Product<View>;
-
-// Products that share their arithmetic and the types of A, B and D. None has an empty result. With
-// k = 0, `a` and `b` are absent.
-struct Gemm {
-  ops::Arithmetic<View> arithmetic;
-  std::vector<Product> products;
-};
-
-// There is at least one group, and none of m, n and k is 0. The groups' matrices agree in shape,
-// type, recipe and orientation, in being swizzled and in having a multiplier; not in strides.
-struct GroupedGemm {
-  ops::GroupedRows<View> rows;
-  std::vector<ops::Experts<View>> experts;
-};
-
-struct MoveScales {
-  ops::ScaleMove move = ops::ScaleMove::kSwizzle;
-  std::vector<ops::ScaleArray<View>> arrays;
-};
-
-using Op =
-    std::variant<Gemm, MoveScales, ops::ScaleGroup<View>, ops::Convert<View>, ops::Epilogue<View>,
-                 ops::Elementwise<View>, ops::AddRmsNorm<View>, ops::TopK<View>, ops::Amax<View>,
-                 ops::Quantize<View>, GroupedGemm, ops::GroupOffsets<View>, ops::Route<View>,
-                 ops::GatherRows<View>, ops::Combine<View>, ops::Rearrange<View>>;
-
-struct Step {
-  Op op;
-  int origin = 0;  // Which of the request's ops it serves.
-};
-
-// A reply slot that an op sets to something other than zero if it finds its sizes wrong.
-struct DeviceCheck {
-  int slot;
-  std::string message;
-};
-
-struct Program {
-  std::vector<Slot> slots;
-  std::vector<Step> steps;
-  std::vector<DeviceCheck> checks;
-  // Its bits must not depend on other work: it is never merged, and no timing chooses its kernels.
-  bool reproducible = false;
-
-  // Adds a slot, and returns a view of it from its first byte.
-  View Add(const Layout& layout, Slot slot) {
-    slots.push_back(std::move(slot));
-    return {layout, static_cast<int>(slots.size()) - 1};
-  }
-  View AddTemporary(const Layout& layout) { return Add(layout, {.bytes = layout.SpanBytes()}); }
-};
-
-// The error of the first device check that failed, in a program that has run.
-absl::Status CheckResults(const Program& program);
-
-// Lets `std::visit` choose among lambdas.
-template <typename... Fs>
-struct Overloaded : Fs... {
-  using Fs::operator()...;
-};
-
-// Calls `f(part)` for each part of `op` that has a Map: the op itself, or the items of a list.
-template <typename AnOp, typename F>
-void ForEachPart(AnOp& op, F&& f) {
-  std::visit(
-      [&](auto& kind) {
-        if constexpr (requires { kind.products; }) {
-          f(kind.arithmetic);
-          for (auto& product : kind.products) f(product);
-        } else if constexpr (requires { kind.experts; }) {
-          f(kind.rows);
-          for (auto& experts : kind.experts) f(experts);
-        } else if constexpr (requires { kind.arrays; }) {
-          for (auto& array : kind.arrays) f(array);
-        } else {
-          f(kind);
-        }
-      },
-      op);
-}
-
-// Calls `f(view, access)` for each view of `op` that is present.
-void ForEachView(const Op& op, absl::FunctionRef<void(const View&, Access)> f);
-// Replaces each view of `op` that is present by `f(view, access)`.
-void MapViews(Op& op, absl::FunctionRef<View(const View&, Access)> f);
 
 }  // namespace gemmd::server

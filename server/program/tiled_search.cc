@@ -14,35 +14,39 @@ constexpr int64_t kTileScores = int64_t{1} << 24;
 // A backend may have to decode or repack a tile's part of the table.
 constexpr int64_t kTileTableElements = int64_t{1} << 27;
 
+// Each tile takes three steps. Past this many in a program, tiles get wider instead.
+constexpr int64_t kMostTiles = 1 << 14;
+
 // At least kMaxTopK, and a whole number of every recipe's blocks.
-int64_t TileWidth(const Product& product) {
+int64_t TileWidth(const Product& product, int64_t most_tiles) {
   const int64_t width =
       std::min(kTileScores / product.m(), kTileTableElements / std::max<int64_t>(product.k(), 1)) /
       product.batch();
-  return std::max<int64_t>(width / ops::kMaxTopK, 1) * ops::kMaxTopK;
+  return std::max(width / ops::kMaxTopK, CeilDiv(product.n(), most_tiles * ops::kMaxTopK)) *
+         ops::kMaxTopK;
 }
 
 // The product of `gemm`, turned to match the input of `search`, if it is worth tiling.
-std::optional<Product> SearchedProduct(const Gemm& gemm, const TopK& search) {
+std::optional<Product> SearchedProduct(const Gemm& gemm, const TopK& search, int64_t most_tiles) {
   Product product = gemm.products.front();
   if (!SameElements(product.results.d, search.input)) product = product.Transposed();
   const bool sliceable = !product.b.swizzled || product.b.columnwise;
   if (gemm.products.size() != 1 || !SameElements(product.results.d, search.input) || !sliceable ||
-      product.results.pre_activation || product.n() < 2 * TileWidth(product)) {
+      product.results.pre_activation || product.n() < 2 * TileWidth(product, most_tiles)) {
     return std::nullopt;
   }
   return product;
 }
 
 // Appends the tiles to `steps`, and points `search` at the candidates that they leave.
-void AppendTiles(const ops::Arithmetic<View>& arithmetic, const Product& whole, int origin,
-                 TopK& search, Program& program, std::vector<Step>& steps) {
-  const int64_t width = TileWidth(whole);
+void AppendTiles(const ops::Arithmetic<View>& arithmetic, const Product& whole, int64_t most_tiles,
+                 int origin, TopK& search, Dataflow& flow, std::vector<Step>& steps) {
+  const int64_t width = TileWidth(whole, most_tiles);
   const int64_t tiles = whole.n() / width;
   const int64_t k = search.k();
   const Range rows = {0, whole.m()};
   auto temporary = [&](DataType type, int64_t cols) {
-    return program.AddTemporary(Layout::RowMajor(type, whole.m(), cols, whole.batch()));
+    return flow.AddTemporary(Layout::RowMajor(type, whole.m(), cols, whole.batch()));
   };
 
   // A list of candidates is the best k so far, then the best k of one tile. Each half is sorted and
@@ -81,31 +85,34 @@ void AppendTiles(const ops::Arithmetic<View>& arithmetic, const Product& whole, 
 
 }  // namespace
 
-void TileSearches(Program& program) {
+void TileSearches(Dataflow& flow) {
   auto is_search = [](const Step& step) { return std::holds_alternative<TopK>(step.op); };
-  if (std::ranges::none_of(program.steps, is_search)) return;
+  const int64_t searches = std::ranges::count_if(flow.steps, is_search);
+  if (searches == 0) return;
+  const int64_t most_tiles = CeilDiv(kMostTiles, searches);
 
-  std::vector<int> uses(program.slots.size());
-  std::vector<TopK*> search_of(program.slots.size());
-  for (Step& step : program.steps) {
+  std::vector<int> uses(flow.slots.size());
+  std::vector<TopK*> search_of(flow.slots.size());
+  for (Step& step : flow.steps) {
     ForEachView(step.op, [&](const View& view, Access) { ++uses[view.slot]; });
     if (auto* search = std::get_if<TopK>(&step.op)) search_of[search->input.slot] = search;
   }
 
   std::vector<Step> steps;
-  for (Step& step : program.steps) {
+  for (Step& step : flow.steps) {
     if (const auto* gemm = std::get_if<Gemm>(&step.op)) {
       const int slot = gemm->products.front().results.d.slot;
-      if (program.slots[slot].temporary() && uses[slot] == 2 && search_of[slot] != nullptr) {
-        if (const auto product = SearchedProduct(*gemm, *search_of[slot])) {
-          AppendTiles(gemm->arithmetic, *product, step.origin, *search_of[slot], program, steps);
+      if (flow.slots[slot].temporary() && uses[slot] == 2 && search_of[slot] != nullptr) {
+        if (const auto product = SearchedProduct(*gemm, *search_of[slot], most_tiles)) {
+          AppendTiles(gemm->arithmetic, *product, most_tiles, step.origin, *search_of[slot], flow,
+                      steps);
           continue;
         }
       }
     }
     steps.push_back(std::move(step));
   }
-  program.steps = std::move(steps);
+  flow.steps = std::move(steps);
 }
 
 }  // namespace gemmd::server

@@ -1,13 +1,13 @@
 // Rewrites searches so that the matrix of all scores never exists.
 #pragma once
 
-#include "server/program/program.h"
+#include "server/program/dataflow.h"
 
 namespace gemmd::server {
 
 // Wherever a large product's temporary result feeds one TopK and nothing else, computes the product
 // in tiles of columns and folds each tile into the best k so far. The scratch memory then depends
 // on the number of queries but not on the size of the table.
-void TileSearches(Program& program);
+void TileSearches(Dataflow& flow);
 
 }  // namespace gemmd::server

@@ -9,7 +9,7 @@
 namespace gemmd::server {
 
 struct View : Layout {
-  int slot = -1;       // In Program::slots; negative for an optional matrix that is absent.
+  int slot = -1;       // In Dataflow::slots; negative for an optional matrix that is absent.
   int64_t offset = 0;  // In bytes.
 
   explicit operator bool() const { return slot >= 0; }

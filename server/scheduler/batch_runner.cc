@@ -1,28 +1,64 @@
 #include "server/scheduler/batch_runner.h"
 
+#include <absl/cleanup/cleanup.h>
+
 #include "server/base/errors.h"
 
 namespace gemmd::server {
 
-std::vector<Run> RunBatch(Lane& lane, Merging merging, std::span<Job* const> jobs,
-                          Checkpoint checkpoint) {
-  std::vector<Run> runs;
-  if (jobs.size() > 1) {
-    std::vector<Program*> members;
-    members.reserve(jobs.size());
-    for (Job* job : jobs) members.push_back(&job->program);
-    MergedProgram merged(merging, members);
-    absl::StatusOr<RunReport> report = lane.Run(merged.program(), checkpoint);
-    if (report.ok()) merged.DistributeReplies();
-    if (report.ok() || ReasonOf(report.status()) != Reason::kOutOfMemory) {
-      runs.push_back({jobs, std::move(report)});
+BatchRunner::Runs BatchRunner::Run(Merging merging, std::span<const Invocation> calls,
+                                   Interrupt while_compiling, Checkpoint while_running) {
+  Runs runs;
+  if (calls.size() > 1) {
+    MergedCall merged = merger_.Merge(merging, calls);
+    LaneRun run = RunOne(*merged.program, merged.bindings, while_compiling, while_running);
+    if (run.report.ok()) Merger::Distribute(merging, merged, calls);
+    const Reason reason = ReasonOf(run.report.status());
+    if (reason != Reason::kOutOfMemory && reason != Reason::kLimitExceeded) {
+      run.calls = static_cast<int>(calls.size());
+      runs.push_back(std::move(run));
       return runs;
     }
   }
-  for (size_t i = 0; i < jobs.size(); ++i) {
-    runs.push_back({jobs.subspan(i, 1), lane.Run(jobs[i]->program, checkpoint)});
+  for (const auto [program, bindings] : calls) {
+    runs.push_back(RunOne(*program, *bindings, while_compiling, while_running));
   }
   return runs;
+}
+
+BatchRunner::LaneRun BatchRunner::RunOne(const Program& program, Bindings& bindings,
+                                         Interrupt while_compiling, Checkpoint while_running) {
+  auto executable = program.Compiled(compiler_, while_compiling);
+  if (!executable.ok()) return {1, nullptr, executable.status()};
+  // The copies before the first step are the device's work too.
+  if (absl::Status status = while_running(0); !status.ok()) return {1, nullptr, std::move(status)};
+  return {1, *executable,
+          bindings.repeat > 1 && !program.flow().checks.empty()
+              ? RunCheckedRounds(program, **executable, bindings, while_running)
+              : lane_->Run(**executable, bindings, while_running)};
+}
+
+// A later round would hide a failed check, so each comes back to the host. The first that fails is
+// the last.
+absl::StatusOr<RunReport> BatchRunner::RunCheckedRounds(const Program& program,
+                                                        const Executable& executable,
+                                                        Bindings& bindings, Checkpoint checkpoint) {
+  const int64_t rounds = std::exchange(bindings.repeat, 1);
+  const absl::Cleanup restore = [&] { bindings.repeat = rounds; };
+  RunReport total;
+  for (int64_t round = 0; round < rounds; ++round) {
+    const absl::StatusOr<RunReport> report = lane_->Run(executable, bindings, checkpoint);
+    if (round > 0 && ReasonOf(report.status()) == Reason::kOutOfMemory) {
+      return Error(Reason::kExecutionFailed, "after ", round, " rounds, ",
+                   report.status().message(), "; destinations may have been written");
+    }
+    ABSL_RETURN_IF_ERROR(report.status());
+    total.copy_in_seconds += report->copy_in_seconds;
+    total.compute_seconds += report->compute_seconds;
+    total.copy_out_seconds += report->copy_out_seconds;
+    if (!program.CheckResults(bindings).ok()) break;
+  }
+  return total;
 }
 
 }  // namespace gemmd::server

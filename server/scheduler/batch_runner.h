@@ -1,26 +1,43 @@
-// Runs jobs that were taken together.
+// Runs calls that were taken together.
 #pragma once
 
+#include <memory>
 #include <span>
-#include <vector>
 
-#include <absl/status/statusor.h>
+#include <absl/container/inlined_vector.h>
 
 #include "server/backend/backend.h"
-#include "server/batching/batching.h"
-#include "server/scheduler/job.h"
+#include "server/batching/merger.h"
 
 namespace gemmd::server {
 
-// One run of a lane, of `jobs`.
-struct Run {
-  std::span<Job* const> jobs;
-  absl::StatusOr<RunReport> report;
-};
+// Used by one thread at a time.
+class BatchRunner {
+ public:
+  // One run of the lane, which served the next `calls` calls.
+  struct LaneRun {
+    int calls;
+    std::shared_ptr<const Executable> executable;
+    absl::StatusOr<RunReport> report;
+  };
+  using Runs = absl::InlinedVector<LaneRun, 1>;
 
-// Runs `jobs` merged into one program, or one by one if that does not fit in the device's memory.
-// The runs cover the jobs in order.
-std::vector<Run> RunBatch(Lane& lane, Merging merging, std::span<Job* const> jobs,
-                          Checkpoint checkpoint);
+  BatchRunner(Compiler& compiler, const Speeds& speeds, std::unique_ptr<Lane> lane)
+      : compiler_(compiler), merger_(speeds), lane_(std::move(lane)) {}
+
+  // Runs `calls` merged into one, or one by one if that is too large for the device.
+  Runs Run(Merging merging, std::span<const Invocation> calls, Interrupt while_compiling,
+           Checkpoint while_running);
+
+ private:
+  LaneRun RunOne(const Program& program, Bindings& bindings, Interrupt while_compiling,
+                 Checkpoint while_running);
+  absl::StatusOr<RunReport> RunCheckedRounds(const Program& program, const Executable& executable,
+                                             Bindings& bindings, Checkpoint checkpoint);
+
+  Compiler& compiler_;
+  Merger merger_;
+  std::unique_ptr<Lane> lane_;
+};
 
 }  // namespace gemmd::server

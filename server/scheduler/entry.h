@@ -7,7 +7,6 @@
 #include <list>
 #include <memory>
 
-#include "server/batching/batching.h"
 #include "server/scheduler/hazards.h"
 #include "server/scheduler/job.h"
 
@@ -35,19 +34,19 @@ struct Entry : Hazards::Node {
   };
 
   Job job;
-  std::array<MergeKey, kMergings.size()> keys;
   Outcome outcome;
   absl::Time admitted;
   uint64_t serial = 0;
   State state = State::kRefused;
-  bool ripe = true;        // Has waited out the batch delay.
-  bool stoppable = false;  // Could run again from the start if it were stopped halfway.
+  bool ripe = true;  // Has waited out the batch delay.
   std::atomic<bool> cancelled = false;
   TenantQueue* line = nullptr;
   std::list<EntryPtr>::iterator place;
 
   bool waiting() const { return state == State::kBlocked || state == State::kReady; }
   bool is_long() const { return job.cost.seconds > 200e-6; }
+  // Whether it is worth stopping halfway, and could then run again from the start.
+  bool stoppable() const { return is_long() && !job.program->updates_in_place(); }
   bool is_marathon() const { return job.cost.seconds > 50e-3; }
 };
 

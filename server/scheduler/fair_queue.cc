@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "server/batching/merger.h"
+
 namespace gemmd::server {
 namespace {
 
@@ -16,10 +18,10 @@ constexpr double kLeastSeconds = 5e-6;
 // Adds jobs to a batch of one while they match it and fit.
 class Gatherer {
  public:
-  Gatherer(FairQueue::Batch& batch, size_t way)
+  Gatherer(FairQueue::Batch& batch, Merging merging)
       : batch_(batch),
         first_(*batch.entries.front()),
-        way_(way),
+        merging_(merging),
         bytes_left_(kBatchBytes - first_.job.cost.upload_bytes - first_.job.cost.reply_bytes),
         seconds_left_(std::max(kBatchSeconds, first_.job.cost.seconds) -
                       first_.job.cost.own_seconds) {}
@@ -27,10 +29,14 @@ class Gatherer {
   void LookThrough(const TenantQueue& line) {
     for (const EntryPtr& entry : line.ready) {
       if (unseen_-- <= 0 || bytes_left_ < 0 || seconds_left_ < 0) return;
-      if (entry.get() == &first_ || !entry->keys[way_].Matches(first_.keys[way_])) continue;
-      const Cost& cost = entry->job.cost;
+      const Job& job = entry->job;
+      if (entry.get() == &first_ || !CanMerge(merging_, *first_.job.program, first_.job.bindings,
+                                              *job.program, job.bindings)) {
+        continue;
+      }
+      const Cost& cost = job.cost;
       bytes_left_ -= cost.upload_bytes + cost.reply_bytes;
-      seconds_left_ -= kMergings[way_] == Merging::kJoinLists ? cost.seconds : cost.own_seconds;
+      seconds_left_ -= merging_ == Merging::kJoinLists ? cost.seconds : cost.own_seconds;
       if (bytes_left_ >= 0 && seconds_left_ >= 0) batch_.entries.push_back(entry);
     }
   }
@@ -38,7 +44,7 @@ class Gatherer {
  private:
   FairQueue::Batch& batch_;
   const Entry& first_;
-  const size_t way_;
+  const Merging merging_;
   int64_t bytes_left_;
   double seconds_left_;
   int unseen_ = kMergeHorizon;
@@ -80,16 +86,29 @@ TenantQueue* FairQueue::Next() const {
 FairQueue::Batch FairQueue::Gather(TenantQueue& line) {
   const Entry& first = *line.ready.front();
   Batch batch = {.entries = {line.ready.front()}, .is_marathon = first.is_marathon()};
-  for (size_t way = 0; way < kMergings.size() && batch.entries.size() == 1; ++way) {
-    if (!first.keys[way]) continue;
-    batch.merging = kMergings[way];
-    Gatherer gatherer(batch, way);
+  for (const Merging merging : kMergings) {
+    if (batch.entries.size() > 1 || !first.job.program->merge_key(merging)) continue;
+    batch.merging = merging;
+    Gatherer gatherer(batch, merging);
     gatherer.LookThrough(line);
     for (const TenantQueue* other : active_) {
       if (other != &line) gatherer.LookThrough(*other);
     }
   }
 
+  ChargeFor(batch);
+  return batch;
+}
+
+FairQueue::Batch FairQueue::Alone(const EntryPtr& entry) {
+  entry->line->served_seconds = std::max(entry->line->served_seconds, level_);
+  Batch batch = {.entries = {entry}, .is_marathon = entry->is_marathon()};
+  ChargeFor(batch);
+  return batch;
+}
+
+void FairQueue::ChargeFor(Batch& batch) {
+  TenantQueue& line = *batch.entries.front()->line;
   level_ = std::max(level_, line.served_seconds);
   line.marathons += batch.is_marathon;
   for (const EntryPtr& entry : batch.entries) {
@@ -100,7 +119,6 @@ FairQueue::Batch FairQueue::Gather(TenantQueue& line) {
     batch.charges.back().seconds += seconds;
     entry->line->served_seconds += seconds;
   }
-  return batch;
 }
 
 void FairQueue::Settle(const Batch& batch, double seconds) {

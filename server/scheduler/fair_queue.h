@@ -20,7 +20,7 @@ class FairQueue {
     double seconds;
   };
   struct Batch {
-    std::vector<EntryPtr> entries;
+    absl::InlinedVector<EntryPtr, 1> entries;
     Merging merging{};
     absl::InlinedVector<Charge, 2> charges;  // The first is the first entry's.
     bool is_marathon = false;
@@ -32,11 +32,12 @@ class FairQueue {
   explicit FairQueue(int most_marathons) : most_marathons_(most_marathons) {}
 
   // It lives as long as the queue.
-  TenantQueue& LineOf(const Tenant& tenant) { return lines_[tenant]; }
+  TenantQueue& LineOf(std::string_view tenant) { return lines_[tenant]; }
 
   void Push(const EntryPtr& entry);
   void Erase(Entry& entry);
 
+  bool empty() const { return active_.empty(); }
   // Any ready job, or null.
   EntryPtr Any() const { return active_.empty() ? nullptr : active_.front()->ready.front(); }
   // The line whose first job should run now, if any may.
@@ -44,6 +45,8 @@ class FairQueue {
   // The first job of Next(), and the ready jobs of any tenant that merge with it. They are still
   // to be erased.
   Batch Gather(TenantQueue& line);
+  // A job that runs without having waited.
+  Batch Alone(const EntryPtr& entry);
   // Corrects the charges of a batch that has run.
   static void Settle(const Batch& batch, double seconds);
 
@@ -51,6 +54,8 @@ class FairQueue {
   double SecondsAhead(const TenantQueue& line) const;
 
  private:
+  void ChargeFor(Batch& batch);
+
   const int most_marathons_;
   absl::node_hash_map<Tenant, TenantQueue> lines_;
   std::vector<TenantQueue*> active_;  // Those with ready jobs.

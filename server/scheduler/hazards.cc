@@ -1,21 +1,42 @@
 #include "server/scheduler/hazards.h"
 
 #include <algorithm>
+#include <limits>
 
 namespace gemmd::server {
 
+namespace {
+
+constexpr int64_t kWorkPerExtent = 64;
+// What a buffer with few ranges can save up beyond theirs.
+constexpr int64_t kSpareWork = 1024;
+
+}  // namespace
+
 void Hazards::Add(const std::shared_ptr<Node>& node, Footprint footprint) {
-  for (const Extent& extent : footprint) AddExtent(histories_[extent.memory], extent, node);
+  for (const Extent& extent : footprint) {
+    History& history = histories_[extent.memory];
+    history.allowance = std::min(history.allowance + kWorkPerExtent,
+                                 kWorkPerExtent * ++history.live_extents + kSpareWork);
+    history.allowance -= AddExtent(history, extent, node);
+    if (history.allowance >= 0) continue;
+    AddExtent(history, {.begin = 0, .end = std::numeric_limits<int64_t>::max(), .writes = true},
+              node);
+    history.allowance = 0;
+  }
   node->footprint_ = std::move(footprint);
 }
 
-void Hazards::AddExtent(History& history, const Extent& extent, const std::shared_ptr<Node>& node) {
-  ++history.live_extents;
+int64_t Hazards::AddExtent(History& history, const Extent& extent,
+                           const std::shared_ptr<Node>& node) {
   auto& segments = history.segments;
   if (segments.size() > history.prune_at) Prune(history);
+  int64_t work = 0;
   for (const int64_t edge : {extent.begin, extent.end}) {
     const auto around = std::prev(segments.upper_bound(edge));
-    if (around->first != edge) segments.emplace(edge, Segment(around->second));
+    if (around->first == edge) continue;
+    work += std::ssize(around->second.readers);
+    segments.emplace(edge, Segment(around->second));
   }
 
   auto wait_for = [&](const std::shared_ptr<Node>& earlier) {
@@ -29,6 +50,7 @@ void Hazards::AddExtent(History& history, const Extent& extent, const std::share
   for (auto it = first; it != end; ++it) {
     auto& [writer, readers] = it->second;
     wait_for(writer);
+    work += 1 + (extent.writes ? std::ssize(readers) : 0);
     if (extent.writes) {
       std::ranges::for_each(readers, wait_for);
       continue;
@@ -43,6 +65,7 @@ void Hazards::AddExtent(History& history, const Extent& extent, const std::share
     first->second = {.writer = node};
     segments.erase(std::next(first), end);
   }
+  return work;
 }
 
 // Joins neighbouring segments that nothing unreleased touches. A buffer that is never idle would

@@ -14,7 +14,12 @@ namespace gemmd::server {
 
 // A job waits directly for only the latest writer of each byte, and a writer also for the readers
 // since; the rest follows by transitivity. So a job that is given up keeps its place in the order,
-// and is released only once it is unblocked. Not thread-safe.
+// and is released only once it is unblocked.
+//
+// Exact order can take work that grows as the product of two counts, such as readers and the ranges
+// that cut across them. So each range brings a fixed allowance of work to its buffer. A job that
+// would overdraw it is ordered as if it wrote the whole buffer, which leaves one segment.
+// Not thread-safe.
 class Hazards {
  public:
   class Node {
@@ -47,9 +52,12 @@ class Hazards {
     absl::btree_map<int64_t, Segment> segments = {{0, {}}};
     int64_t live_extents = 0;
     size_t prune_at = 0;
+    int64_t allowance = 0;  // In segments and readers.
   };
 
-  static void AddExtent(History& history, const Extent& extent, const std::shared_ptr<Node>& node);
+  // Returns how many segments and readers it visited.
+  static int64_t AddExtent(History& history, const Extent& extent,
+                           const std::shared_ptr<Node>& node);
   static void Prune(History& history);
 
   absl::flat_hash_map<const Memory*, History> histories_;

@@ -55,5 +55,35 @@ TEST(HazardsTest, AJobIsBlockedExactlyWhileAnEarlierOneConflictsWithIt) {
   }
 }
 
+// Each reference to a node is a place in a list.
+TEST(HazardsTest, RangesThatCutAcrossManyReadersTakeLinearMemoryAndStayInOrder) {
+  constexpr int64_t kCount = 2000;
+  const Memory memory(nullptr, 2 * kCount, false);
+  Hazards hazards;
+  std::vector<std::shared_ptr<Hazards::Node>> nodes;
+  const auto add = [&](Footprint footprint) {
+    hazards.Add(nodes.emplace_back(std::make_shared<Hazards::Node>()), std::move(footprint));
+  };
+  Footprint scattered;
+  for (int64_t i = 0; i < kCount; ++i) {
+    add({{&memory, 0, 2 * kCount, false}});
+    scattered.push_back({&memory, 2 * i, 2 * i + 1, false});
+  }
+  add(scattered);
+  for (const Extent& extent : scattered) add({extent});
+  for (int64_t i = 0; i < kCount; ++i) add({{&memory, 0, 2 * kCount, false}});
+  int64_t references = 0;
+  for (const auto& node : nodes) references += node.use_count();
+  EXPECT_LT(references, 64 * 4 * kCount);
+
+  add({{&memory, 0, 1, true}});
+  std::vector<std::shared_ptr<Hazards::Node>> unblocked;
+  for (const auto& node : nodes) {
+    ASSERT_FALSE(node->blocked());
+    ASSERT_EQ(nodes.back()->blocked(), node != nodes.back());
+    hazards.Release(*node, unblocked);
+  }
+}
+
 }  // namespace
 }  // namespace gemmd::server

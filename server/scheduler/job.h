@@ -1,4 +1,4 @@
-// A program on its way through the scheduler.
+// A call of a program, on its way through the scheduler.
 #pragma once
 
 #include <cstdint>
@@ -20,31 +20,36 @@ struct Outcome {
   // The rest is set when the status is OK.
   absl::Duration queued;
   int batch_size = 0;
-  const RunReport* report = nullptr;  // Of the whole batch.
+  // Of the whole batch.
+  const RunReport* report = nullptr;
+  const Executable* executable = nullptr;
 };
+
+struct Job;
 
 // Whoever waits for a job. The scheduler holds no lock while it calls these, from any thread.
 class JobListener {
  public:
   virtual ~JobListener() = default;
 
-  // Asked just before the job runs. An error ends the job instead.
-  virtual absl::Status MayRun(const Program& /*program*/) { return absl::OkStatus(); }
-
-  // Called once. On success the reply slots of `program` are filled. After a failure, no job that
-  // was ordered behind this one starts until this returns.
-  virtual void Done(const Outcome& outcome, Program& program) = 0;
-
+  // Called just before the job runs, and may add buffers to its bindings. An error ends the job
+  // instead.
+  virtual absl::Status BeforeRun(Job& /*job*/) { return absl::OkStatus(); }
+  // Called once. On success the job's bindings have its results. After a failure, no job that was
+  // ordered behind this one starts until this returns.
+  virtual void Done(const Outcome& outcome, Job& job) = 0;
   // Called once, after Done has been called for all the jobs that ended together with this one.
   virtual void Flush() {}
 };
 
 struct Job {
-  Program program;
+  std::shared_ptr<const Program> program;
+  Bindings bindings;
   Cost cost;
-  Tenant tenant;
   absl::Time deadline = absl::InfiniteFuture();  // For starting; after that, only Cancel stops it.
   std::unique_ptr<JobListener> listener;
+
+  std::string_view tenant() const { return bindings.tenant; }
 };
 
 }  // namespace gemmd::server

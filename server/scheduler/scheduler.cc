@@ -5,7 +5,6 @@
 
 #include "server/base/errors.h"
 #include "server/base/fair_share.h"
-#include "server/scheduler/batch_runner.h"
 
 namespace gemmd::server {
 namespace {
@@ -14,6 +13,9 @@ namespace {
 constexpr double kDeadlineMargin = 0.75;
 // Each takes about a kilobyte, and no other limit counts jobs that have ended.
 constexpr int64_t kMostLinks = 1 << 16;
+
+// The estimate of the longest job that may keep a caller's thread.
+constexpr double kMostBorrowedSeconds = 2e-3;
 
 // Half the queue should have left by then, so the lanes are still busy when the caller is back.
 absl::Duration DelayFor(absl::Duration wait) {
@@ -25,13 +27,26 @@ int MostMarathons(int lanes, bool many_tenants) {
   return many_tenants ? std::max(lanes - 2, 1) : lanes;
 }
 
+EntryPtr EntryFor(Job job) {
+  auto entry = std::make_shared<Entry>();
+  entry->job = std::move(job);
+  return entry;
+}
+
+Footprint FootprintOf(const Job& job) { return FootprintOf(job.program->ranges(), job.bindings); }
+
+absl::Status NotStarted() {
+  return absl::CancelledError("the call was cancelled before it started");
+}
+
 absl::Status Expired() {
   return absl::DeadlineExceededError("the deadline passed before the call could start");
 }
 
 }  // namespace
 
-Scheduler::Scheduler(std::vector<std::unique_ptr<Lane>> lanes, absl::Clock& clock, Options options)
+Scheduler::Scheduler(Compiler& compiler, const Speeds& speeds,
+                     std::vector<std::unique_ptr<Lane>> lanes, absl::Clock& clock, Options options)
     : clock_(clock),
       options_(std::move(options)),
       watchdog_(lanes.size(), options_.hang_timeout),
@@ -41,7 +56,7 @@ Scheduler::Scheduler(std::vector<std::unique_ptr<Lane>> lanes, absl::Clock& cloc
   workers_.front().takes_long = lanes.size() == 1;
   for (size_t i = 0; i < lanes.size(); ++i) {
     workers_[i].index = i;
-    workers_[i].lane = std::move(lanes[i]);
+    workers_[i].runner.emplace(compiler, speeds, std::move(lanes[i]));
     workers_[i].thread = std::thread(&Scheduler::Work, this, std::ref(workers_[i]));
   }
   alarm_thread_ = std::thread(&Scheduler::RingAlarms, this);
@@ -101,17 +116,17 @@ absl::Status Scheduler::Health() {
   return closed_;
 }
 
-int64_t Scheduler::JobsOf(const Tenant& tenant) {
+int64_t Scheduler::JobsOf(std::string_view tenant) {
   const absl::MutexLock lock(mutex_);
   return short_jobs_.LineOf(tenant).jobs + long_jobs_.LineOf(tenant).jobs;
 }
 
-absl::Duration Scheduler::RetryDelay(const Tenant& tenant) {
+absl::Duration Scheduler::RetryDelay(std::string_view tenant) {
   const absl::MutexLock lock(mutex_);
   return DelayFor(WaitOf(tenant));
 }
 
-absl::Duration Scheduler::WaitOf(const Tenant& tenant) {
+absl::Duration Scheduler::WaitOf(std::string_view tenant) {
   return std::max(calibration_.TimeFor(long_jobs_.SecondsAhead(long_jobs_.LineOf(tenant))),
                   absl::Seconds(short_jobs_.SecondsAhead(short_jobs_.LineOf(tenant))));
 }
@@ -120,14 +135,8 @@ std::vector<Scheduler::Ticket> Scheduler::Submit(std::span<Job> jobs) {
   std::vector<EntryPtr> entries;
   std::vector<Footprint> footprints;
   for (Job& job : jobs) {
-    auto entry = std::make_shared<Entry>();
-    for (size_t i = 0; !job.program.reproducible && i < kMergings.size(); ++i) {
-      entry->keys[i] = KeyFor(kMergings[i], job.program);
-    }
-    footprints.push_back(FootprintOf(job.program));
-    entry->job = std::move(job);
-    entry->stoppable = entry->is_long() && !UpdatesInPlace(footprints.back());
-    entries.push_back(std::move(entry));
+    footprints.push_back(FootprintOf(job));
+    entries.push_back(EntryFor(std::move(job)));
   }
   std::vector<Ticket> tickets(entries.begin(), entries.end());
 
@@ -137,7 +146,7 @@ std::vector<Scheduler::Ticket> Scheduler::Submit(std::span<Job> jobs) {
     const absl::MutexLock lock(mutex_);
     for (size_t i = 0; i < entries.size(); ++i) {
       entries[i]->outcome.status = Admit(entries[i], std::move(footprints[i]), now);
-      if (!entries[i]->outcome.status.ok()) failed.push_back(entries[i]);
+      entries[i]->outcome.status.ok() ? Queue(entries[i]) : failed.push_back(entries[i]);
     }
     WakeWorker();
   }
@@ -145,22 +154,57 @@ std::vector<Scheduler::Ticket> Scheduler::Submit(std::span<Job> jobs) {
   return tickets;
 }
 
+Scheduler::Ticket Scheduler::RunOrSubmit(Job job) {
+  Footprint footprint = FootprintOf(job);
+  const EntryPtr entry = EntryFor(std::move(job));
+  const absl::Time now = clock_.TimeNow();
+  {
+    const absl::MutexLock lock(mutex_);
+    entry->outcome.status = Admit(entry, std::move(footprint), now);
+    if (entry->outcome.status.ok()) {
+      if (Worker* worker = LaneToBorrow(*entry)) {
+        FairQueue::Batch batch = QueueOf(*entry).Alone(entry);
+        RunUnlocked(*worker, QueueOf(*entry), batch);
+      } else {
+        Queue(entry);
+      }
+      WakeWorker();
+      return entry;
+    }
+  }
+  Finish({&entry, 1});
+  return entry;
+}
+
+// Beside a long job even a short one may wait for the device, which the caller's thread must not.
+Scheduler::Worker* Scheduler::LaneToBorrow(const Entry& entry) {
+  if (entry.job.cost.seconds > kMostBorrowedSeconds || entry.blocked() || !entry.ripe ||
+      !entry.job.program->is_compiled() || calibration_.running() > 0 || !short_jobs_.empty() ||
+      !long_jobs_.empty()) {
+    return nullptr;
+  }
+  const auto free = std::ranges::find_if(workers_, [&](const Worker& worker) {
+    return !worker.busy && (worker.takes_long || !entry.is_long());
+  });
+  return free != workers_.end() ? &*free : nullptr;
+}
+
 // A refused job takes its place among the hazards too, so that jobs submitted along with it cannot
 // start before its listener knows. That is needless when all of them are refused.
 absl::Status Scheduler::Admit(const EntryPtr& entry, Footprint footprint, absl::Time now) {
-  if (LeftTooManyLinks(entry->job.tenant)) {
+  if (LeftTooManyLinks(entry->job.tenant())) {
     return WithRetryDelay(
         Error(Reason::kOverloaded,
               "too many of the tenant's calls have been refused or given up behind one that is "
               "still unfinished; try again later"),
-        DelayFor(WaitOf(entry->job.tenant)));
+        DelayFor(WaitOf(entry->job.tenant())));
   }
   hazards_.Add(entry, std::move(footprint));
   if (!closed_.ok()) return closed_;
   if (entry->job.deadline <= now) return Expired();
-  entry->line = &QueueOf(*entry).LineOf(entry->job.tenant);
+  entry->line = &QueueOf(*entry).LineOf(entry->job.tenant());
   if (absl::Status room = CheckRoom(*entry, now); !room.ok()) {
-    return WithRetryDelay(std::move(room), DelayFor(WaitOf(entry->job.tenant)));
+    return WithRetryDelay(std::move(room), DelayFor(WaitOf(entry->job.tenant())));
   }
   ++jobs_;
   ++entry->line->jobs;
@@ -169,15 +213,19 @@ absl::Status Scheduler::Admit(const EntryPtr& entry, Footprint footprint, absl::
   entry->serial = admitted_++;
   entry->state = Entry::State::kBlocked;
   entry->ripe = options_.batch_delay <= absl::ZeroDuration();
-  if (!entry->ripe) SetAlarm(entry, now + options_.batch_delay, Alarm::kRipe);
+  return absl::OkStatus();
+}
+
+// Makes an admitted job wait for its turn.
+void Scheduler::Queue(const EntryPtr& entry) {
+  if (!entry->ripe) SetAlarm(entry, entry->admitted + options_.batch_delay, Alarm::kRipe);
   if (entry->job.deadline != absl::InfiniteFuture()) {
     SetAlarm(entry, entry->job.deadline, Alarm::kDeadline);
   }
   if (!entry->blocked()) Enqueue(entry);
-  return absl::OkStatus();
 }
 
-bool Scheduler::LeftTooManyLinks(const Tenant& tenant) const {
+bool Scheduler::LeftTooManyLinks(std::string_view tenant) const {
   const auto links = links_.find(tenant);
   return links != links_.end() && links->second >= kMostLinks;
 }
@@ -190,7 +238,8 @@ absl::Status Scheduler::CheckRoom(const Entry& entry, absl::Time now) {
   }
   // Below half of the limit, every tenant is within its share.
   if (options_.many_tenants && 2 * (jobs_ + 1) > options_.max_jobs) {
-    const int64_t own = short_jobs_.LineOf(job.tenant).jobs + long_jobs_.LineOf(job.tenant).jobs;
+    const int64_t own =
+        short_jobs_.LineOf(job.tenant()).jobs + long_jobs_.LineOf(job.tenant()).jobs;
     if (!WithinFairShare(1, own, jobs_, options_.max_jobs)) {
       return Error(Reason::kOverloaded, "the queue holds ", own,
                    " requests of the tenant, its share of ", options_.max_jobs,
@@ -219,7 +268,7 @@ void Scheduler::Cancel(const Ticket& ticket) {
     if (!entry->waiting()) return;
     Withdraw(*entry);
   }
-  entry->outcome.status = absl::CancelledError("the call was cancelled before it started");
+  entry->outcome.status = NotStarted();
   Finish({&entry, 1});
 }
 
@@ -247,7 +296,7 @@ void Scheduler::Release(Entry& entry) {
     entry.line->waiting_seconds = 0;
   entry.state = Entry::State::kOver;
   if (entry.blocked()) {
-    links_[entry.job.tenant] += entry.extents();
+    links_[entry.job.tenant()] += entry.extents();
     return;
   }
   std::vector<std::shared_ptr<Hazards::Node>> unblocked;
@@ -256,9 +305,9 @@ void Scheduler::Release(Entry& entry) {
     const EntryPtr next = std::static_pointer_cast<Entry>(unblocked[i]);
     if (next->state == Entry::State::kBlocked) Enqueue(next);
     if (next->state != Entry::State::kOver) continue;
-    int64_t& links = links_[next->job.tenant];
+    int64_t& links = links_[next->job.tenant()];
     links -= next->extents();
-    if (links == 0) links_.erase(next->job.tenant);
+    if (links == 0) links_.erase(next->job.tenant());
     hazards_.Release(*next, unblocked);
   }
 }
@@ -277,15 +326,18 @@ void Scheduler::Finish(std::span<const EntryPtr> entries) {
   jobs_ -= std::ranges::count_if(
       entries, [](const EntryPtr& entry) { return entry->state == Entry::State::kWithdrawn; });
   release(/*successes=*/true);
-  for (const EntryPtr& entry : entries)
-    entry->job.listener->Done(entry->outcome, entry->job.program);
+  for (const EntryPtr& entry : entries) entry->job.listener->Done(entry->outcome, entry->job);
   release(/*successes=*/false);
   // Memory goes back before the replies leave, so that a caller sees its own share returned.
-  for (const EntryPtr& entry : entries) entry->job.program = {};
+  for (const EntryPtr& entry : entries) {
+    entry->job.program = nullptr;
+    entry->job.bindings = {.tenant = entry->job.tenant()};
+  }
   for (const EntryPtr& entry : entries) std::exchange(entry->job.listener, nullptr)->Flush();
 }
 
 FairQueue* Scheduler::QueueFor(const Worker& worker) {
+  if (worker.busy) return nullptr;
   if (worker.takes_long && long_jobs_.Next() != nullptr) return &long_jobs_;
   // Beside a long job, only the urgent lane's kernels get onto the device promptly.
   const bool leave_to_urgent_lane = worker.takes_long && calibration_.running() > 0;
@@ -330,58 +382,78 @@ void Scheduler::Work(Worker& worker) {
       continue;
     }
     FairQueue::Batch batch = queue->Gather(*queue->Next());
-    for (const EntryPtr& entry : batch.entries) Withdraw(*entry);
-    const bool is_long = queue == &long_jobs_;
-    const absl::Time start = clock_.TimeNow();
-    const double begun = is_long ? calibration_.Begin(start) : 0;
-    WakeWorker();
-    mutex_.unlock();
-    RunOn(worker, batch);
-    batch.entries.clear();
-    mutex_.lock();
-    const absl::Time end = clock_.TimeNow();
-    FairQueue::Settle(batch, is_long ? calibration_.End(begun, batch.seconds(), end)
-                                     : absl::ToDoubleSeconds(end - start));
+    RunUnlocked(worker, *queue, batch);
   }
+}
+
+// Lets go of the mutex while the batch runs.
+void Scheduler::RunUnlocked(Worker& worker, FairQueue& queue, FairQueue::Batch& batch) {
+  for (const EntryPtr& entry : batch.entries) Withdraw(*entry);
+  const bool is_long = &queue == &long_jobs_;
+  const absl::Time start = clock_.TimeNow();
+  const double begun = is_long ? calibration_.Begin(start) : 0;
+  worker.busy = true;
+  WakeWorker();
+  mutex_.unlock();
+
+  RunOn(worker, batch);
+  batch.entries.clear();
+
+  mutex_.lock();
+  worker.busy = false;
+  const absl::Time end = clock_.TimeNow();
+  FairQueue::Settle(batch, is_long ? calibration_.End(begun, batch.seconds(), end)
+                                   : absl::ToDoubleSeconds(end - start));
 }
 
 void Scheduler::RunOn(Worker& worker, const FairQueue::Batch& batch) {
   const absl::Time start = clock_.TimeNow();
-  std::vector<Entry*> entries;
-  std::vector<Job*> jobs;
+  watchdog_.Beat(worker.index, start, batch.seconds());
+  absl::InlinedVector<Entry*, 1> entries;
+  absl::InlinedVector<Invocation, 1> calls;
   for (const EntryPtr& entry : batch.entries) {
-    entry->outcome.status = failed_ ? Health()
-                            : entry->job.deadline <= start
-                                ? Expired()
-                                : entry->job.listener->MayRun(entry->job.program);
+    Job& job = entry->job;
+    entry->outcome.status = failed_                 ? Health()
+                            : job.deadline <= start ? Expired()
+                                                    : job.listener->BeforeRun(job);
     if (!entry->outcome.status.ok()) continue;
     entries.push_back(entry.get());
-    jobs.push_back(&entry->job);
+    calls.push_back({job.program.get(), &job.bindings});
   }
 
-  auto checkpoint = [&](double seconds) {
+  // Compiling is the host's work, so however long it takes, the device has not hung.
+  auto while_compiling = [&] {
+    watchdog_.Rest(worker.index);
+    const absl::Time now = clock_.TimeNow();
+    if (std::ranges::all_of(entries, [&](const Entry* e) { return e->job.deadline <= now; }))
+      return Expired();
+    return std::ranges::all_of(entries, [](const Entry* e) { return e->cancelled.load(); })
+               ? NotStarted()
+               : absl::OkStatus();
+  };
+  auto while_running = [&](double seconds) {
     watchdog_.Beat(worker.index, clock_.TimeNow(), seconds);
-    const bool unwanted = std::ranges::all_of(
-        entries, [](const Entry* entry) { return entry->stoppable && entry->cancelled; });
-    return unwanted
+    return std::ranges::all_of(entries,
+                               [](const Entry* e) { return e->cancelled && e->stoppable(); })
                ? absl::CancelledError("the call was cancelled; destinations may have been written")
                : absl::OkStatus();
   };
-  watchdog_.Beat(worker.index, start, 0);
-  const std::vector<Run> runs = RunBatch(*worker.lane, batch.merging, jobs, checkpoint);
+  const BatchRunner::Runs runs =
+      worker.runner->Run(batch.merging, calls, while_compiling, while_running);
   watchdog_.Rest(worker.index);
+
   const absl::Duration busy = clock_.TimeNow() - start;
-  auto entry = entries.begin();
-  for (const auto& [members, report] : runs) {
-    const int size = static_cast<int>(members.size());
+  auto next = entries.begin();
+  for (const auto& [size, executable, report] : runs) {
     if (!report.ok() && ReasonOf(report.status()) == Reason::kDeviceFailed) Fail(report.status());
-    if (report.ok() && options_.on_run) options_.on_run(size, *report, busy / runs.size());
-    for (const Job* job : members) {
-      Outcome& outcome = (*entry)->outcome;
-      outcome = {report.status(), start - (*entry++)->admitted, size};
+    if (report.ok() && options_.on_run)
+      options_.on_run(size, (*next)->job.bindings.repeat, *executable, *report, busy / runs.size());
+    for (Entry* entry : std::span(std::exchange(next, next + size), size)) {
+      entry->outcome = {report.status(), start - entry->admitted, size};
       if (!report.ok()) continue;
-      outcome.status = CheckResults(job->program);
-      outcome.report = &*report;
+      entry->outcome.status = entry->job.program->CheckResults(entry->job.bindings);
+      entry->outcome.report = &*report;
+      entry->outcome.executable = executable.get();
     }
   }
   Finish(batch.entries);

@@ -15,6 +15,7 @@
 #include <absl/time/clock_interface.h>
 
 #include "server/backend/backend.h"
+#include "server/scheduler/batch_runner.h"
 #include "server/scheduler/fair_queue.h"
 #include "server/scheduler/hazards.h"
 #include "server/scheduler/job.h"
@@ -39,19 +40,25 @@ class Scheduler {
     // small product does.
     absl::Duration spin = absl::Milliseconds(2);
     // Told of each successful run, from a lane's thread, before its jobs are done.
-    std::function<void(int jobs, const RunReport&, absl::Duration busy)> on_run;
+    std::function<void(int jobs, int64_t rounds, const Executable&, const RunReport&,
+                       absl::Duration busy)>
+        on_run;
   };
 
   // Refers to a job without keeping it alive.
   using Ticket = std::weak_ptr<Entry>;
 
-  Scheduler(std::vector<std::unique_ptr<Lane>> lanes, absl::Clock& clock, Options options);
+  Scheduler(Compiler& compiler, const Speeds& speeds, std::vector<std::unique_ptr<Lane>> lanes,
+            absl::Clock& clock, Options options);
   // Waits for the running jobs, and fails the others.
   ~Scheduler();
 
   // Admits the jobs in order, and returns a ticket for each. Every job's listener is told its
   // outcome, perhaps before this returns: a refusal is an outcome too.
   std::vector<Ticket> Submit(std::span<Job> jobs);
+  // The same for one job, which runs on the calling thread if it is short and compiled, a lane is
+  // free and nothing else waits. Handing it to another thread would take longer than running it.
+  Ticket RunOrSubmit(Job job);
 
   // Ends a waiting job at once, and a long running one before its next step. A job that overwrites
   // its own operands runs to its end: half an update could be neither used nor repeated.
@@ -59,10 +66,10 @@ class Scheduler {
 
   // Jobs that are admitted and not yet done.
   int64_t jobs() const { return jobs_; }
-  int64_t JobsOf(const Tenant& tenant);
+  int64_t JobsOf(std::string_view tenant);
 
   // When the tenant should send a job again that there was no room for.
-  absl::Duration RetryDelay(const Tenant& tenant);
+  absl::Duration RetryDelay(std::string_view tenant);
 
   // Gives the device up for good: waiting jobs, and all later ones, end with `why`. The scheduler
   // calls this itself when a lane reports kDeviceFailed.
@@ -73,10 +80,11 @@ class Scheduler {
 
  private:
   struct Worker {
-    std::unique_ptr<Lane> lane;
+    std::optional<BatchRunner> runner;
     size_t index = 0;
     bool takes_long = true;
     bool asleep = false;
+    bool busy = false;  // Its lane is in use: by its own thread, or by one that has borrowed it.
     std::atomic<bool> signalled = false;
     absl::CondVar wake;
     std::thread thread;
@@ -86,9 +94,12 @@ class Scheduler {
 
   // These need `mutex_`.
   absl::Status Admit(const EntryPtr& entry, Footprint footprint, absl::Time now);
+  void Queue(const EntryPtr& entry);
+  Worker* LaneToBorrow(const Entry& entry);
+  void RunUnlocked(Worker& worker, FairQueue& queue, FairQueue::Batch& batch);
   absl::Status CheckRoom(const Entry& entry, absl::Time now);
-  bool LeftTooManyLinks(const Tenant& tenant) const;
-  absl::Duration WaitOf(const Tenant& tenant);
+  bool LeftTooManyLinks(std::string_view tenant) const;
+  absl::Duration WaitOf(std::string_view tenant);
   void Enqueue(const EntryPtr& entry);
   void Withdraw(Entry& entry);
   void Release(Entry& entry);

@@ -13,6 +13,10 @@ namespace {
 
 using absl::StatusCode;
 
+constexpr Speeds kSpeeds = {1, 1, 1, 1, 1, 1};
+
+Job JobFor(Dataflow flow) { return {std::make_shared<Program>(std::move(flow), kSpeeds)}; }
+
 // Jobs are single letters. Lanes hold each run until the test opens the gate.
 class SchedulerTest : public testing::Test {
  protected:
@@ -25,25 +29,39 @@ class SchedulerTest : public testing::Test {
     std::vector<std::unique_ptr<Lane>> all(lanes);
     for (auto& lane : all) lane = std::make_unique<GatedLane>(*this);
     options.spin = absl::ZeroDuration();
-    scheduler_.emplace(std::move(all), clock_, std::move(options));
+    scheduler_.emplace(compiler_, kSpeeds, std::move(all), clock_, std::move(options));
   }
 
   // A short job that merges with others like it.
-  static Job Mergeable() {
-    Job job;
+  static Job Mergeable(bool reproducible = false) {
+    Dataflow flow = {.reproducible = reproducible};
     const Layout layout = Layout::RowMajor(DataType::kF32, 2, 2);
-    const View from = job.program.AddTemporary(layout);
-    job.program.steps.push_back({ops::Convert<View>{{from}, job.program.AddTemporary(layout)}});
+    const View from = flow.AddTemporary(layout);
+    flow.steps.push_back({ops::Convert<View>{{from}, flow.AddTemporary(layout)}});
+    return JobFor(std::move(flow));
+  }
+
+  static Slot Range(bool writes, int64_t base = 0) {
+    return {.bytes = 8,
+            .buffer = 0,
+            .base = base,
+            .input = writes ? 0 : Slot::kNone,
+            .result = writes ? Slot::kNone : 0};
+  }
+  Job Touching(std::vector<Slot> ranges) const {
+    Job job = JobFor({std::move(ranges)});
+    job.bindings.buffers = {memory_};
     return job;
   }
+  Job Touching(bool writes) const { return Touching(std::vector{Range(writes)}); }
 
-  Job Touching(bool writes) const {
-    return {.program = {
-                .slots = {{.bytes = 8, .memory = memory_, .upload = writes, .reply = !writes}}}};
-  }
-
-  Scheduler::Ticket Submit(char name, Job job) {
+  Job Named(char name, Job job) {
+    if (!job.program) job.program = JobFor({}).program;
     job.listener = std::make_unique<Listener>(*this, name);
+    return job;
+  }
+  Scheduler::Ticket Submit(char name, Job job) {
+    job = Named(name, std::move(job));
     return scheduler_->Submit({&job, 1}).front();
   }
 
@@ -76,7 +94,7 @@ class SchedulerTest : public testing::Test {
   }
 
   static Job Of(const char* tenant, double seconds) {
-    return {.cost = {.seconds = seconds}, .tenant = tenant};
+    return {.bindings = {.tenant = tenant}, .cost = {.seconds = seconds}};
   }
 
   void OpenGate() {
@@ -97,15 +115,25 @@ class SchedulerTest : public testing::Test {
   }
 
   test::ManualClock clock_;
-  int64_t most_members_ = 100;  // A larger batch runs out of memory.
-  double step_seconds_ = 0;     // What lanes announce before they are held.
-  absl::Status device_;         // What runs end with.
+  int64_t most_members_ = 100;           // A larger batch runs out of memory.
+  double step_seconds_ = 0;              // What lanes announce before they are held.
+  absl::Status device_;                  // What runs end with.
+  std::atomic<std::thread::id> thread_;  // Of the latest run.
   std::optional<Scheduler> scheduler_;
 
  private:
+  struct PlainCompiler final : Compiler {
+    absl::StatusOr<std::shared_ptr<const Executable>> Compile(Dataflow flow, Interrupt) override {
+      return std::make_shared<Executable>(std::move(flow), [](const Step&, size_t) { return ""; });
+    }
+  };
+
   struct GatedLane final : Lane {
     explicit GatedLane(SchedulerTest& owner) : test(owner) {}
-    absl::StatusOr<RunReport> Run(Program& program, Checkpoint checkpoint) override {
+    absl::StatusOr<RunReport> Run(const Executable& executable, Bindings&,
+                                  Checkpoint checkpoint) override {
+      const Dataflow& program = executable.plan();
+      test.thread_ = std::this_thread::get_id();
       ABSL_RETURN_IF_ERROR(checkpoint(test.step_seconds_));
       test.Hold();
       ABSL_RETURN_IF_ERROR(checkpoint(0));
@@ -121,12 +149,12 @@ class SchedulerTest : public testing::Test {
 
   struct Listener final : JobListener {
     Listener(SchedulerTest& owner, char job) : test(owner), name(job) {}
-    absl::Status MayRun(const Program&) override {
+    absl::Status BeforeRun(Job&) override {
       const absl::MutexLock lock(test.mutex_);
       test.started_ += name;
       return absl::OkStatus();
     }
-    void Done(const Outcome& outcome, Program&) override {
+    void Done(const Outcome& outcome, Job&) override {
       const absl::MutexLock lock(test.mutex_);
       EXPECT_TRUE(test.outcomes_.emplace(name, outcome).second) << name << " ended twice";
     }
@@ -154,6 +182,7 @@ class SchedulerTest : public testing::Test {
   }
 
   const std::shared_ptr<Memory> memory_ = std::make_shared<Memory>(nullptr, 8, false);
+  PlainCompiler compiler_;
   absl::Mutex mutex_;
   bool open_ = false;
   int holds_ = 0;
@@ -165,10 +194,8 @@ class SchedulerTest : public testing::Test {
 TEST_F(SchedulerTest, MergesWhatWaitsExceptReproducibleJobs) {
   Start(1);
   Occupy('x');
-  Job alone = Mergeable();
-  alone.program.reproducible = true;
   Submit('a', Mergeable());
-  Submit('r', std::move(alone));
+  Submit('r', Mergeable(/*reproducible=*/true));
   Submit('b', Mergeable());
   OpenGate();
   EXPECT_EQ(OutcomeOf('a').batch_size, 2);
@@ -228,6 +255,23 @@ TEST_F(SchedulerTest, RetriesABatchThatRunsOutOfMemorySingly) {
   }
 }
 
+TEST_F(SchedulerTest, RunsAShortCompiledJobOnItsCallersThreadIfNothingIsInItsWay) {
+  Start(2);
+  const auto program = Touching(/*writes=*/true).program;
+  const auto runs_here = [&](char name, double seconds = 0) {
+    Job job = Touching(/*writes=*/true);
+    job.program = program;
+    job.cost.seconds = seconds;
+    scheduler_->RunOrSubmit(Named(name, std::move(job)));
+    OpenGate();
+    EXPECT_TRUE(OutcomeOf(name).status.ok());
+    return thread_ == std::this_thread::get_id();
+  };
+  EXPECT_FALSE(runs_here('a'));
+  EXPECT_TRUE(runs_here('b'));
+  EXPECT_FALSE(runs_here('L', 1));
+}
+
 TEST_F(SchedulerTest, KeepsALaneForShortJobs) {
   Start(2);
   Occupy('L', {.cost = {.seconds = 1}});
@@ -252,12 +296,9 @@ TEST_F(SchedulerTest, JobsThatAreGivenUpBehindALongOneDoNotPileUp) {
   Start(1);
   Occupy('w', Touching(/*writes=*/true));
   const auto give_up = [&](char name, int extents) {
-    Job job = Touching(/*writes=*/false);
-    for (int i = 1; i < extents; ++i) {
-      job.program.slots.push_back(job.program.slots[0]);
-      job.program.slots.back().base = int64_t{16} * i;
-    }
-    const Scheduler::Ticket ticket = Submit(name, std::move(job));
+    std::vector<Slot> ranges(extents);
+    for (int i = 0; i < extents; ++i) ranges[i] = Range(/*writes=*/false, int64_t{16} * i);
+    const Scheduler::Ticket ticket = Submit(name, Touching(std::move(ranges)));
     scheduler_->Cancel(ticket);
     return ticket;
   };
@@ -309,7 +350,7 @@ TEST_F(SchedulerTest, MergesTheJobsOfDifferentTenants) {
   Start(1);
   Occupy('x');
   Job bobs = Mergeable();
-  bobs.tenant = "bob";
+  bobs.bindings.tenant = "bob";
   Submit('a', Mergeable());
   Submit('b', std::move(bobs));
   OpenGate();
@@ -351,8 +392,7 @@ TEST_F(SchedulerTest, RefusesAJobThatWouldWaitOutItsDeadline) {
 
 TEST_F(SchedulerTest, CancellingStopsALongRunUnlessItUpdatesInPlace) {
   Start(3);
-  Job update = Touching(/*writes=*/true);
-  update.program.slots.push_back(Touching(/*writes=*/false).program.slots[0]);
+  Job update = Touching(std::vector{Range(/*writes=*/true), Range(/*writes=*/false)});
   update.cost.seconds = 1;
   scheduler_->Cancel(Occupy('u', std::move(update)));
   scheduler_->Cancel(Occupy('c', Of("ann", 1)));

@@ -3,7 +3,6 @@
 #include "gemmd/v1/service.grpc.pb.h"
 #include "server/calls/call.h"
 #include "server/calls/immediate_calls.h"
-#include "server/decode/decode_ops.h"
 #include "server/transport/grpc_wire.h"
 #include "server/transport/refusal.h"
 
@@ -15,10 +14,15 @@ using Context = grpc::CallbackServerContext;
 // gRPC calls its methods only after the handler has returned it.
 class UnaryReactor final : public grpc::ServerUnaryReactor {
  public:
-  explicit UnaryReactor(Scheduler& scheduler) : scheduler_(scheduler) {}
+  UnaryReactor(Scheduler& scheduler, const Message& response_type, grpc::ByteBuffer& reply)
+      : scheduler_(scheduler), response_(*response_type.New(arena_.get())), reply_(reply) {}
 
-  void Submit(Job job) { ticket_ = scheduler_.Submit({&job, 1}).front(); }
+  Message& response() { return response_; }
+  void Submit(Job job) { ticket_ = scheduler_.RunOrSubmit(std::move(job)); }
   void Hold(Budget::Reservation held) { held_ = std::move(held); }
+  void Reply(const absl::Status& status) {
+    Finish(status.ok() ? Serialize(response_, reply_) : ToGrpc(status));
+  }
 
   void OnCancel() override { scheduler_.Cancel(ticket_); }
   void OnDone() override { delete this; }
@@ -27,26 +31,35 @@ class UnaryReactor final : public grpc::ServerUnaryReactor {
   Scheduler& scheduler_;
   Scheduler::Ticket ticket_;
   Budget::Reservation held_;
+  SmallArena<2048> arena_;
+  Message& response_;
+  grpc::ByteBuffer& reply_;
 };
 
 class UnaryCall final : public Call {
  public:
-  UnaryCall(Services& services, RpcMetrics& metrics, Account& account,
-            google::protobuf::Message& response, UnaryReactor& reactor)
-      : Call(services, metrics, account, response), reactor_(reactor) {}
+  UnaryCall(Services& services, RpcMetrics& metrics, Account& account, Context& context,
+            UnaryReactor& reactor)
+      : Call(services, metrics, account, reactor.response(), absl::FromChrono(context.deadline())),
+        context_(context),
+        reactor_(reactor) {}
 
   void Flush() override {
-    Send([&reactor = reactor_, status = status_] { reactor.Finish(ToGrpc(status)); });
+    Send(batched_, [&reactor = reactor_, status = status_] { reactor.Reply(status); });
   }
 
  private:
-  void Respond(const absl::Status& status, Budget::Reservation held, const Program*) override {
-    status_ = status;
-    reactor_.Hold(std::move(held));
+  void Respond(Ending ending) override {
+    status_ = std::move(ending.status);
+    batched_ = ending.batched;
+    reactor_.Hold(std::move(ending.held));
   }
+  bool Abandoned() const override { return context_.IsCancelled(); }
 
+  Context& context_;
   UnaryReactor& reactor_;
   absl::Status status_;
+  bool batched_ = false;
 };
 
 template <typename Request>
@@ -58,8 +71,7 @@ const v1::CallOptions& OptionsOf(const Request& request) {
   }
 }
 
-// Registers its handlers as the generated raw service does, so that requests arrive as bytes and
-// can be looked at before they are parsed; but leaves the responses typed.
+// Its handlers take and give bytes, so that a request can be looked at before it is parsed.
 class GemmService final : public v1::GemmService::Service {
  public:
   GemmService(Services& services, Authenticator& authenticator, ProgramStreams& streams)
@@ -74,6 +86,7 @@ class GemmService final : public v1::GemmService::Service {
     GEMMD_UNARY(BlockScalesToMxfp8);
     GEMMD_UNARY(GetMxfp8ScalesSize);
     GEMMD_UNARY(Execute);
+    GEMMD_UNARY(PrepareProgram);
     GEMMD_UNARY(CreateBuffer);
     GEMMD_UNARY(WriteBuffer);
     GEMMD_UNARY(ReadBuffer);
@@ -85,10 +98,11 @@ class GemmService final : public v1::GemmService::Service {
     GEMMD_UNARY(GetServerInfo);
     GEMMD_UNARY(ListTenants);
 #undef GEMMD_UNARY
-    MarkMethodRawCallback(
-        IndexOf("ExecuteStream"),
-        new grpc::internal::CallbackBidiHandler<grpc::ByteBuffer, v1::ExecuteStreamResponse>(
-            [&streams](Context* context) { return streams.Open(*context); }));
+    // The two responses have the same fields, so one decoded program serves this and the stream.
+    AddUnary<v1::RunProgramRequest, v1::ExecuteResponse>("RunProgram");
+    MarkMethodRawCallback(IndexOf("ExecuteStream"), NewStreamHandler([&streams](Context* context) {
+                            return streams.Open(*context);
+                          }));
   }
 
  private:
@@ -102,41 +116,44 @@ class GemmService final : public v1::GemmService::Service {
 
   template <typename Request, typename Response>
   void AddUnary(const char* rpc) {
-    MarkMethodRawCallback(
-        IndexOf(rpc), new grpc::internal::CallbackUnaryHandler<grpc::ByteBuffer, Response>(
-                          [this, &metrics = services_.metrics.Rpc(rpc)](
-                              Context* context, const grpc::ByteBuffer* bytes, Response* response) {
-                            return Handle<Request>(*context, *bytes, *response, metrics);
+    MarkMethodRawCallback(IndexOf(rpc),
+                          NewUnaryHandler([this, &metrics = services_.metrics.Rpc(rpc)](
+                                              Context* context, const grpc::ByteBuffer* request,
+                                              grpc::ByteBuffer* reply) {
+                            return Handle<Request, Response>(*context, *request, *reply, metrics);
                           }));
   }
 
   // A response that has statistics belongs to a request that becomes a job.
   template <typename Request, typename Response>
   grpc::ServerUnaryReactor* Handle(Context& context, const grpc::ByteBuffer& bytes,
-                                   Response& response, RpcMetrics& metrics) {
+                                   grpc::ByteBuffer& reply, RpcMetrics& metrics) {
     absl::StatusOr<Account*> account = authenticator_.Authenticate(context);
     if (services_.scheduler.failed()) account = services_.scheduler.Health();
     if (!account.ok())
       return new Refusal<grpc::ServerUnaryReactor>(context, account.status(), metrics);
-    auto* reactor = new UnaryReactor(services_.scheduler);
-    auto call = std::make_unique<UnaryCall>(services_, metrics, **account, response, *reactor);
-    Request request;
+
+    auto* reactor = new UnaryReactor(services_.scheduler, Response::default_instance(), reply);
+    auto call = std::make_unique<UnaryCall>(services_, metrics, **account, context, *reactor);
+    SmallArena<4096> arena;
+    Request& request = *google::protobuf::Arena::Create<Request>(arena.get());
     const absl::Status parsed = Parse(bytes, services_.limits, request);
     // Only the operands are accounted for while the call waits, so nothing else of it may stay.
     const_cast<grpc::ByteBuffer&>(bytes).Clear();
     if (!parsed.ok()) {
-      Call::Answer(std::move(call), {}, [&] { return absl::Status(parsed); });
-      return reactor;
-    }
-    if constexpr (requires { response.stats(); }) {
-      std::optional<Job> job =
-          Call::Prepare(std::move(call), OptionsOf(request), absl::FromChrono(context.deadline()),
-                        *response.mutable_stats(),
-                        [&](Decoder& decoder) { return Decode(decoder, request, {}, response); });
+      Call::Refuse(std::move(call), parsed);
+    } else if constexpr (requires(Response response) { response.stats(); }) {
+      std::optional<Job> job = Call::Start(std::move(call), request, OptionsOf(request));
       if (job) reactor->Submit(*std::move(job));
     } else {
-      Call::Answer(std::move(call), OptionsOf(request),
-                   [&] { return Serve(services_, **account, request, response); });
+      auto& response = google::protobuf::DownCastMessage<Response>(reactor->response());
+      Call::Answer(std::move(call), OptionsOf(request), [&](const Programs::Context& decoding) {
+        if constexpr (std::is_same_v<Request, v1::PrepareProgramRequest>) {
+          return (*account)->programs.Prepare(decoding, request, response);
+        } else {
+          return Serve(services_, **account, request, response);
+        }
+      });
     }
     return reactor;
   }

@@ -5,6 +5,9 @@
 #include <google/protobuf/descriptor.h>
 #include <google/protobuf/io/coded_stream.h>
 #include <google/protobuf/wire_format_lite.h>
+#include <grpc/event_engine/event_engine.h>
+#include <grpcpp/impl/proto_utils.h>
+#include <grpcpp/impl/server_callback_handlers.h>
 #include <grpcpp/support/proto_buffer_reader.h>
 
 #include "common/wire/error_details.h"
@@ -104,9 +107,28 @@ grpc::Status ToGrpc(const absl::Status& status) {
       delay ? std::optional(absl::ToChronoNanoseconds(*delay)) : std::nullopt);
 }
 
-void SetDuration(absl::Duration duration, google::protobuf::Duration& message) {
-  message.set_seconds(absl::IDivDuration(duration, absl::Seconds(1), &duration));
-  message.set_nanos(static_cast<int32_t>(absl::ToInt64Nanoseconds(duration)));
+grpc::Status Serialize(const google::protobuf::Message& response, grpc::ByteBuffer& bytes) {
+  bool owned = false;
+  return grpc::SerializationTraits<google::protobuf::Message>::Serialize(response, &bytes, &owned);
+}
+
+void Send(bool one_of_many, absl::AnyInvocable<void()> send) {
+  if (!one_of_many) return send();
+  grpc_event_engine::experimental::GetDefaultEventEngine()->Run(std::move(send));
+}
+
+grpc::internal::MethodHandler* NewUnaryHandler(
+    std::function<grpc::ServerUnaryReactor*(grpc::CallbackServerContext*, const grpc::ByteBuffer*,
+                                            grpc::ByteBuffer*)>
+        handle) {
+  return new grpc::internal::CallbackUnaryHandler<grpc::ByteBuffer, grpc::ByteBuffer>(
+      std::move(handle));
+}
+
+grpc::internal::MethodHandler* NewStreamHandler(
+    std::function<ProgramReactor*(grpc::CallbackServerContext*)> open) {
+  return new grpc::internal::CallbackBidiHandler<grpc::ByteBuffer, v1::ExecuteStreamResponse>(
+      std::move(open));
 }
 
 }  // namespace gemmd::server

@@ -1,13 +1,13 @@
 #include "server/transport/program_stream.h"
 
-#include <array>
 #include <deque>
 
 #include <absl/container/flat_hash_map.h>
 
 #include "server/calls/call.h"
 #include "server/calls/failed_writes.h"
-#include "server/decode/decode_ops.h"
+#include "server/calls/packed_calls.h"
+#include "server/decode/decoder.h"
 #include "server/transport/grpc_wire.h"
 #include "server/transport/refusal.h"
 
@@ -28,13 +28,13 @@ constexpr absl::Duration kFreeWait = absl::Milliseconds(500);
 struct Arrival {
   explicit Arrival(size_t size) : bytes(size) {}
 
-  std::array<char, 16 << 10> first_block;  // About 16 small programs.
-  google::protobuf::Arena arena{first_block.data(), first_block.size()};
+  SmallArena<(16 << 10)> arena;  // Enough for about 16 small programs.
   v1::ExecuteStreamRequest& request =
-      *google::protobuf::Arena::Create<v1::ExecuteStreamRequest>(&arena);
+      *google::protobuf::Arena::Create<v1::ExecuteStreamRequest>(arena.get());
   const size_t bytes;
   const absl::Time time = absl::Now();
   int next_program = 0;
+  std::optional<PackedCalls> calls;  // Of the program that is being decoded.
   Budget::Reservation held;
 };
 
@@ -76,7 +76,8 @@ class ProgramStreams::Stream final : public ProgramReactor {
     if (admitting_) return absl::OkStatus();
     for (const std::unique_ptr<Arrival>& arrival : arrivals_) {
       if (arrival->held.amount() > 0 || absl::Now() - arrival->time < kFreeWait) continue;
-      const auto bytes = static_cast<int64_t>(arrival->bytes + arrival->arena.SpaceAllocated());
+      const auto bytes =
+          static_cast<int64_t>(arrival->bytes + arrival->arena.get()->SpaceAllocated());
       auto held =
           Call::Hold(services_, account_, bytes, "the programs that wait for the stream's window");
       if (!held.ok()) {
@@ -105,7 +106,7 @@ class ProgramStreams::Stream final : public ProgramReactor {
 
   void OnWriteDone(bool ok) override {
     mutex_.lock();
-    const Message written = std::move(messages_.front());
+    const Outgoing written = std::move(messages_.front());
     messages_.pop_front();
     window_used_ -= written.charge;
     writing_ = false;
@@ -132,48 +133,52 @@ class ProgramStreams::Stream final : public ProgramReactor {
   }
 
  private:
-  struct Message {
+  struct Outgoing {
     v1::ExecuteStreamResponse response;
     std::vector<Budget::Reservation> held;
     int64_t bytes = 0;
     int64_t charge = 0;
+    std::optional<uint64_t>
+        open_pack;  // Set if the next call of this pack can join the last result.
   };
 
   class ProgramCall final : public Call {
    public:
-    ProgramCall(Stream& stream, const v1::TaggedProgram& program,
-                std::unique_ptr<v1::TaggedResult> result)
+    // `pack` is the sequence number of the first of the calls that came as one entry.
+    ProgramCall(Stream& stream, const v1::TaggedProgram& program, uint64_t pack,
+                absl::Time deadline, std::unique_ptr<v1::TaggedResult> result)
         : Call(stream.services_, stream.owner_.metrics_, stream.account_,
-               *result->mutable_response()),
+               *result->mutable_response(), deadline),
           stream_(stream),
-          request_(program.program()),
           result_(std::move(result)),
+          pack_(pack),
           sequence_(stream.programs_seen_++),
           failures_seen_(program.failures_seen()) {
-      result_->set_tag(program.tag());
+      result_->set_tag(program.tag() + (sequence_ - pack));
     }
 
-    using Call::Send;
-
-    absl::Status MayRun(const Program& program) override {
-      if (!stream_.any_failure_) return absl::OkStatus();
-      const absl::MutexLock lock(stream_.mutex_);
-      if (!stream_.failed_writes_.Blocks(program, sequence_, failures_seen_))
-        return absl::OkStatus();
-      return Error(Reason::kDependencyFailed,
-                   "the program touches bytes that an earlier one on this stream failed to write");
+    absl::Status BeforeRun(Job& job) override {
+      if (stream_.any_failure_) {
+        const absl::MutexLock lock(stream_.mutex_);
+        if (stream_.failed_writes_.Blocks(job, sequence_, failures_seen_)) {
+          return Error(
+              Reason::kDependencyFailed,
+              "the program touches bytes that an earlier one on this stream failed to write");
+        }
+      }
+      return Call::BeforeRun(job);
     }
 
     void Flush() override {
       stream_.mutex_.lock();
       --stream_.unanswered_;
-      stream_.AdvanceAndUnlock(this);
+      stream_.AdvanceAndUnlock(batched_);
     }
 
    private:
-    void Respond(const absl::Status& status, Budget::Reservation held,
-                 const Program* program) override {
-      std::vector<FailedWrites::Write> writes;
+    void Respond(Ending ending) override {
+      const absl::Status& status = ending.status;
+      batched_ = ending.batched;
       if (!status.ok()) {
         v1::ProgramError& error = *result_->mutable_error();
         error.set_code(static_cast<int>(status.code()));
@@ -181,44 +186,45 @@ class ProgramStreams::Stream final : public ProgramReactor {
         error.set_reason(static_cast<v1::ErrorReason>(ReasonOf(status)));
         if (const auto delay = RetryDelayOf(status))
           SetDuration(*delay, *error.mutable_retry_delay());
-        if (program != nullptr) {
-          writes = FailedWrites::Of(*program);
-        } else if (decoded_) {
-          writes = FailedWrites::Of(request_, services().store, tenant());
-        }
       }
       const auto bytes = static_cast<int64_t>(result_->ByteSizeLong());
+      const bool joinable = status.ok() && ending.only_bytes;
+
       const absl::MutexLock lock(stream_.mutex_);
       if (!status.ok()) {
-        stream_.failed_writes_.Add(writes, sequence_, stream_.failures_++);
+        stream_.failed_writes_.Add(ending.failed_writes, sequence_, stream_.failures_++);
         stream_.any_failure_ = true;
       }
       stream_.tickets_.erase(sequence_);
-      stream_.Append(std::move(result_), bytes, charge_, std::move(held));
+      Outgoing& message = stream_.RoomFor(bytes);
+      auto& results = *message.response.mutable_results();
+      if (!joinable || message.open_pack != pack_ || !JoinResults(*result_, *results.rbegin()))
+        results.AddAllocated(result_.release());
+      message.open_pack = joinable ? std::optional(pack_) : std::nullopt;
+      message.held.push_back(std::move(ending.held));
+      message.charge += charge_;
     }
+
+    bool Abandoned() const override { return stream_.context_.IsCancelled(); }
 
     friend class Stream;
     Stream& stream_;
-    const v1::ExecuteRequest& request_;  // Only while it is being decoded.
     std::unique_ptr<v1::TaggedResult> result_;
+    const uint64_t pack_;
     const uint64_t sequence_;
     const uint64_t failures_seen_;
     int64_t charge_ = kLeastCharge;
-    bool decoded_ = false;  // Not so for a repeat, which writes nothing.
+    bool batched_ = false;
   };
 
   // Needs `mutex_`. The first message is not touched while it is being written.
-  void Append(std::unique_ptr<v1::TaggedResult> result, int64_t bytes, int64_t charge,
-              Budget::Reservation held) {
+  Outgoing& RoomFor(int64_t result_bytes) {
     const int64_t most = std::min(kPackedBytes, services_.limits.max_message_bytes);
-    bytes += 8;  // Its framing.
+    const int64_t bytes = result_bytes + 8;  // With its framing.
     if (messages_.size() == size_t{writing_} || messages_.back().bytes + bytes > most)
       messages_.emplace_back();
-    Message& message = messages_.back();
-    message.response.mutable_results()->AddAllocated(result.release());
-    message.held.push_back(std::move(held));
-    message.bytes += bytes;
-    message.charge += charge;
+    messages_.back().bytes += bytes;
+    return messages_.back();
   }
 
   bool HasBacklog() const { return !arrivals_.empty() && !broken_; }
@@ -234,22 +240,32 @@ class ProgramStreams::Stream final : public ProgramReactor {
     StartRead(&bytes_);
   }
 
-  // Decodes one program, and returns what it adds to the window beyond the least charge.
-  int64_t Decode(const v1::TaggedProgram& program, absl::Time arrival, std::vector<Job>& jobs,
-                 std::vector<uint64_t>& sequences) {
-    auto result = std::make_unique<v1::TaggedResult>();
-    v1::ExecuteResponse& response = *result->mutable_response();
-    auto call = std::make_unique<ProgramCall>(*this, program, std::move(result));
+  // Decodes the arrival's next call, and returns what it adds to the window beyond the least
+  // charge.
+  int64_t Decode(Arrival& arrival, std::vector<Job>& jobs, std::vector<uint64_t>& sequences) {
+    v1::TaggedProgram& program = *arrival.request.mutable_programs(arrival.next_program);
+    if (!arrival.calls) arrival.calls.emplace(program);
+    const absl::Time deadline =
+        program.has_timeout() ? std::min(deadline_, arrival.time + ToDuration(program.timeout()))
+                              : deadline_;
+    auto call =
+        std::make_unique<ProgramCall>(*this, program, programs_seen_ - arrival.calls->taken(),
+                                      deadline, std::make_unique<v1::TaggedResult>());
+    const absl::Status valid = arrival.calls->Next();
+    if (arrival.calls->done()) {
+      arrival.calls.reset();
+      ++arrival.next_program;
+    }
+    if (!valid.ok()) {
+      Call::Refuse(std::move(call), valid);
+      return 0;
+    }
     ProgramCall& admitted = *call;
-    const absl::Time deadline = program.has_timeout()
-                                    ? std::min(deadline_, arrival + ToDuration(program.timeout()))
-                                    : deadline_;
     std::optional<Job> job =
-        Call::Prepare(std::move(call), program.program().options(), deadline,
-                      *response.mutable_stats(), [&](Decoder& decoder) {
-                        admitted.decoded_ = true;
-                        return server::Decode(decoder, program.program(), {}, response);
-                      });
+        program.has_prepared()
+            ? Call::Start(std::move(call), *program.mutable_prepared(),
+                          program.prepared().options())
+            : Call::Start(std::move(call), *program.mutable_program(), program.program().options());
     if (!job) return 0;
     admitted.charge_ = std::max(kLeastCharge, admitted.held_bytes());
     sequences.push_back(admitted.sequence_);
@@ -268,11 +284,10 @@ class ProgramStreams::Stream final : public ProgramReactor {
       std::vector<Job> jobs;
       std::vector<uint64_t> sequences;
       while (!spent && !broken_ && HasRoom() && jobs.size() < kProgramsPerSubmit) {
-        const v1::TaggedProgram& program = arrival.request.programs(arrival.next_program++);
         ++unanswered_;
         window_used_ += kLeastCharge;
         mutex_.unlock();
-        const int64_t more = Decode(program, arrival.time, jobs, sequences);
+        const int64_t more = Decode(arrival, jobs, sequences);
         mutex_.lock();
         window_used_ += more;
         if (arrival.next_program < arrival.request.programs_size()) continue;
@@ -280,8 +295,12 @@ class ProgramStreams::Stream final : public ProgramReactor {
         arrivals_.pop_front();
       }
       for (const uint64_t sequence : sequences) tickets_[sequence];
+      // A caller that waits for each answer is served on this thread.
+      const bool alone = jobs.size() == 1 && unanswered_ == 1 && arrivals_.empty();
       mutex_.unlock();
-      const std::vector<Scheduler::Ticket> tickets = services_.scheduler.Submit(jobs);
+      const std::vector<Scheduler::Ticket> tickets =
+          alone ? std::vector{services_.scheduler.RunOrSubmit(std::move(jobs[0]))}
+                : services_.scheduler.Submit(jobs);
       spent.reset();
       mutex_.lock();
       for (size_t i = 0; i < tickets.size(); ++i) {
@@ -300,7 +319,7 @@ class ProgramStreams::Stream final : public ProgramReactor {
   }
 
   // Starts whatever can start. The stream may be gone by the time that this returns.
-  void AdvanceAndUnlock(const ProgramCall* flushing = nullptr) {
+  void AdvanceAndUnlock(bool one_of_many = false) {
     if (broken_) messages_.resize(writing_);
     const bool idle = !admitting_ && !HasBacklog();
     ReadIfWanted();
@@ -308,8 +327,7 @@ class ProgramStreams::Stream final : public ProgramReactor {
       writing_ = true;
       const v1::ExecuteStreamResponse& response = messages_.front().response;
       mutex_.unlock();
-      auto write = [this, &response] { StartWrite(&response); };
-      return flushing != nullptr ? flushing->Send(write) : write();
+      return Send(one_of_many, [this, &response] { StartWrite(&response); });
     }
     const bool finish =
         idle && Closing() && !writing_ && unanswered_ == 0 && !std::exchange(finished_, true);
@@ -337,7 +355,7 @@ class ProgramStreams::Stream final : public ProgramReactor {
   std::atomic<bool> any_failure_ = false;
   absl::Mutex mutex_;
   std::deque<std::unique_ptr<Arrival>> arrivals_;
-  std::deque<Message> messages_;
+  std::deque<Outgoing> messages_;
   absl::flat_hash_map<uint64_t, Scheduler::Ticket>
       tickets_;  // Of unanswered programs, by sequence.
   FailedWrites failed_writes_;

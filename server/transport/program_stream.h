@@ -10,10 +10,9 @@
 #include "gemmd/v1/program.pb.h"
 #include "server/calls/services.h"
 #include "server/transport/authenticator.h"
+#include "server/transport/grpc_wire.h"
 
 namespace gemmd::server {
-
-using ProgramReactor = grpc::ServerBidiReactor<grpc::ByteBuffer, v1::ExecuteStreamResponse>;
 
 // All open streams. It outlives them. Thread-safe.
 class ProgramStreams {

@@ -92,6 +92,45 @@ TEST_P(RandomRequestTest, MutatedGeometryIsRightOrRefused) {
   }
 }
 
+// The first call leaves its program in the cache, where no changed one may find it.
+TEST_P(RandomRequestTest, MutatedCallsOfAPreparedProgramAreRightOrRefused) {
+  constexpr int kRounds = 600;
+  const std::string in =
+      server().Upload(Pack(Random(kF32, {1, 160}, Values::kSmallIntegers, rng_)));
+  auto valid = Parse<v1::RunProgramRequest>(absl::Substitute(
+      "inputs {$0 rows: 9 cols: 8 window {row: 1}} inputs {type: DATA_TYPE_F32 rows: 8 cols: 2}",
+      "type: DATA_TYPE_F32 buffer {id: '" + in + "'}"));
+  valid.mutable_inputs(1)->set_data(Pack(Random(kF32, {8, 2}, Values::kSmallIntegers, rng_)));
+  valid.set_handle(server()
+                       .Call(Parse<v1::PrepareProgramRequest>(R"(
+      inputs {name: 'a' type: DATA_TYPE_F32 cols: 8 open_rows: true}
+      inputs {name: 'b' type: DATA_TYPE_F32 rows: 8 cols: 2}
+      ops {gemm {a {value: 'a'} b {value: 'b'}}})"))
+                       .handle());
+  constexpr std::string_view kGeometry[] = {"row",    "order", "leading_dimension",
+                                            "offset", "type",  "batch_count"};
+  int ran = 0;
+  for (int round = 0; round < kRounds; ++round) {
+    v1::RunProgramRequest run = valid;
+    for (int changes = round % 3; changes > 0; --changes) Mutate(run, rng_, kGeometry);
+    const Reply<v1::RunProgramResponse> reply = server().Try(run);
+    ASSERT_TRUE(reply.ok() || IsRefusal(reply)) << reply.ToString() << " | " << Brief(run);
+    if (!reply.ok()) continue;
+    v1::GemmRequest ordinary;
+    *ordinary.mutable_a() = run.inputs(0);
+    *ordinary.mutable_b() = run.inputs(1);
+    for (v1::Matrix* matrix : {ordinary.mutable_a(), ordinary.mutable_b()})
+      matrix->set_type(v1::DATA_TYPE_F32);
+    const Dense want = Read(server(), server().Call(ordinary).d());
+    ASSERT_TRUE(Right(Mismatch(Read(server(), reply.response.results(0).gemm().d()),
+                               Exact(kF32, want.shape, [&](At at) { return want[at]; }))))
+        << " | " << Brief(run);
+    ++ran;
+  }
+  EXPECT_GT(ran, kRounds * 2 / 5);
+  EXPECT_LT(ran, kRounds * 9 / 10);
+}
+
 // Whatever comes of changing a few fields, the server must run or refuse it promptly, and stay
 // inside the buffers that it names.
 TEST_P(RandomRequestTest, MutatedProgramsAreRunOrRefused) {

@@ -8,6 +8,7 @@ enum Fault {
   kNoMemory,
   kHang,
   kHoldForTwoSeconds,  // And then run.
+  kPlanSlowly,         // For three seconds, unless that is interrupted.
 };
 
 }  // namespace gemmd::test

@@ -8,5 +8,5 @@ endfunction()
 gemmd_fuzzer(npy asan_parsers)
 gemmd_fuzzer(safetensors asan_parsers)
 gemmd_fuzzer(tokens asan_parsers)
-gemmd_fuzzer(request asan_cpu asan_decoders asan_programs gemmd_test_mutation
+gemmd_fuzzer(request asan_cpu asan_decoders asan_programs gemmd_test_mutation gemmd_transport
   absl::log_globals)

@@ -1,6 +1,8 @@
 // The bytes of an ExecuteRequest are refused with a reason, or become a program whose views all lie
-// within their slots, before and after it is planned for a GPU. One that is small is also run,
-// twice, and must give the same bytes whatever its private memory held before.
+// within their slots, before and after it is planned for a GPU. One that is small is also run
+// twice: once from a cache that all earlier inputs have filled, and once decoded anew. It must give
+// the same bytes, whatever its private memory held before. A request that starts by converting
+// something to a name also runs as a prepared program, with that for an input.
 #include <cstring>
 #include <random>
 
@@ -9,12 +11,11 @@
 #include <absl/strings/str_replace.h>
 #include <google/protobuf/text_format.h>
 
-#include "server/backend/cpu/cpu_backend.h"
-#include "server/decode/decode_ops.h"
 #include "server/transport/grpc_wire.h"
 #include "tests/fuzz/seeded.h"
 #include "tests/planned/leftovers.h"
 #include "tests/planned/picky_oracle.h"
+#include "tests/support/in_process.h"
 #include "tests/support/mutation.h"
 
 namespace gemmd::server {
@@ -22,16 +23,17 @@ namespace {
 
 // Estimates, for a CPU without sanitizers.
 constexpr double kMostSecondsToPlan = 1;
-constexpr double kMostSecondsToRun = 30e-6;
+constexpr double kMostSecondsToRun = 60e-6;
 constexpr int64_t kMostBytesToRun = 1 << 20;
 
 constexpr std::string_view kOnDescribedBuffers = R"(
-    ops {gemm {a {buffer {id: 'plain'} window {}} b {buffer {id: 'packed'}}
+    ops {convert {input {type: DATA_TYPE_F32 rows: 4 cols: 32 buffer {id: 'plain'} window {}} output {name: 'x'}}}
+    ops {gemm {a {value: 'x'} b {buffer {id: 'packed'}}
                transpose_b: TRANSPOSE_TRANSPOSE output {buffer {id: 'square'} window {}}}}
     ops {quantize {input {buffer {id: 'plain'}} quantization {recipe: RECIPE_NVFP4}
                    output {buffer {id: 'packed'}}}})";
 
-v1::ExecuteRequest FromText(std::string_view text) {
+v1::ExecuteRequest Sample(std::string_view text) {
   v1::ExecuteRequest request;
   CHECK(google::protobuf::TextFormat::ParseFromString(
       absl::StrReplaceAll(text, {{"$IN", "buffer {id: 'in'}"},
@@ -41,7 +43,7 @@ v1::ExecuteRequest FromText(std::string_view text) {
   return request;
 }
 
-void CheckViews(const Program& program) {
+void CheckViews(const Dataflow& program) {
   for (const Step& step : program.steps) {
     ForEachView(step.op, [&](const View& view, Access) {
       if (view.empty()) return;
@@ -52,8 +54,6 @@ void CheckViews(const Program& program) {
     });
   }
 }
-
-using google::protobuf::Message;
 
 void FindMessages(Message& message, std::vector<Message*>& found) {
   found.push_back(&message);
@@ -90,103 +90,112 @@ void Graft(Message& request, Message& donor, std::mt19937_64& rng) {
             ->ParseFromString(scion));
 }
 
-class Target {
+class Target : InProcess {
  public:
-  Target() {
+  Target() : InProcess(kSmall) {
     // Protobuf logs each string that is not UTF-8.
     absl::SetMinLogLevel(absl::LogSeverityAtLeast::kFatal);
     // Finite and not zero in every type, so that they hide no leftover.
     for (size_t i = 0; i < numbers_.size(); ++i) numbers_[i] = static_cast<char>(0x38 + i % 7);
-    Add({.id = "in", .tenant = tenant_, .bytes = 1 << 16});
-    Add({.id = "dst", .tenant = tenant_, .bytes = 1 << 16});
-    sizes_ = Add({.id = "sizes", .tenant = tenant_, .bytes = 16 * sizeof(int64_t)});
+    Add({.id = "in", .bytes = 1 << 16});
+    Add({.id = "dst", .bytes = 1 << 16});
+    sizes_ = Add({.id = "sizes", .bytes = 16 * sizeof(int64_t)});
 
-    v1::ExecuteResponse response;
-    absl::StatusOr<Decoded> described = DecodeAll(FromText(R"(
+    v1::ExecuteRequest describing = Sample(R"(
         ops {convert {input {type: DATA_TYPE_F32 rows: 4 cols: 32 $IN} output {name: 'x' new_buffer {}}}}
         ops {convert {input {value: 'x' window {cols: 4}} output {new_buffer {}}}}
         ops {quantize {input {value: 'x'} quantization {recipe: RECIPE_NVFP4}
-                       output {order: ORDER_COLUMN_MAJOR_INTERLEAVED interleave: 8 new_buffer {}}}})"),
-                                                  response);
-    CHECK_OK(described);
-    auto buffer = described->new_buffers.begin();
+                       output {order: ORDER_COLUMN_MAJOR_INTERLEAVED interleave: 8 new_buffer {}}}})");
+    const Programs::Bound described = Bind(describing).value();
+    auto buffer = described.decoded->new_buffers.begin();
     for (const char* id : {"plain", "square", "packed"}) {
-      buffer->spec.id = id;
-      Add(std::move(buffer++->spec));
+      BufferSpec spec = buffer++->spec;
+      spec.id = id;
+      Add(std::move(spec));
     }
   }
 
   void Check(std::string_view bytes) {
     const grpc::Slice slice(bytes.data(), bytes.size());
     v1::ExecuteRequest request;
-    if (!Parse(grpc::ByteBuffer(&slice, 1), limits_, request).ok()) return;
-    v1::ExecuteResponse response;
-    absl::StatusOr<Decoded> decoded = DecodeAll(request, response);
-    if (!decoded.ok()) {
-      CHECK(ReasonOf(decoded.status()) != Reason::kNone) << decoded.status();
-      return;
-    }
-    Program& program = decoded->program;
-    CheckViews(program);
-    const double seconds = CostOf(program, backend_->info().speeds).seconds;
-    if (seconds > kMostSecondsToPlan) return;
-    Plan(program, kHopper, oracle_);
-    CheckViews(program);
+    if (!Parse(grpc::ByteBuffer(&slice, 1), limits, request).ok()) return;
+    Programs fresh(tenant, limits);
+    Compare(request, fresh);
+    if (request.ops().empty() || !request.ops(0).has_convert()) return;
 
-    double room = 0;
-    for (const Slot& slot : program.slots) room += static_cast<double>(slot.bytes);
-    if (seconds <= kMostSecondsToRun && room <= kMostBytesToRun) Run(*decoded);
+    const v1::ConvertOp& first = request.ops(0).convert();
+    v1::PrepareProgramRequest definition;
+    definition.mutable_ops()->Assign(request.ops().begin() + 1, request.ops().end());
+    v1::ProgramInput& input = *definition.add_inputs();
+    input.set_name(first.output().name());
+    input.set_type(first.input().type());
+    input.set_rows(first.input().rows());
+    input.set_cols(first.input().cols());
+    input.set_open_rows(first.transpose() == 0);
+    v1::PrepareProgramResponse prepared;
+    for (Programs* cache : {&programs, &fresh}) {
+      if (Refused(cache->Prepare(context(NeverInterrupt), definition, prepared))) return;
+    }
+    v1::RunProgramRequest call;
+    call.set_handle(prepared.handle());
+    *call.add_inputs() = first.input();
+    Compare(call, fresh);
   }
 
  private:
-  std::shared_ptr<Memory> Add(BufferSpec spec) {
-    const auto buffer = store_.Reserve(std::move(spec), /*shared=*/false,
-                                       [&](int64_t bytes) { return backend_->Allocate(bytes); });
-    CHECK_OK(buffer);
-    store_.Add(*buffer);
-    return buffer->memory;
+  static bool Refused(const absl::Status& status) {
+    CHECK(status.ok() || ReasonOf(status) != Reason::kNone) << status;
+    return !status.ok();
   }
 
-  absl::StatusOr<Decoded> DecodeAll(const v1::ExecuteRequest& request,
-                                    v1::ExecuteResponse& response) {
-    Decoder decoder(store_, limits_, tenant_);
-    ABSL_RETURN_IF_ERROR(Decode(decoder, request, {}, response));
-    return std::move(decoder.decoded());
+  void Compare(Message& request, Programs& fresh) {
+    const absl::StatusOr<Programs::Bound> cached = Bind(request);
+    Programs::Bound decoded;
+    CHECK_EQ(fresh.Bind(context(NeverInterrupt), request, v1::ExecuteResponse(), decoded),
+             cached.status());
+    if (Refused(cached.status())) return;
+    const Program& program = *decoded.decoded->program;
+    CheckViews(program.flow());
+    if (program.cost().seconds > kMostSecondsToPlan) return;
+    const std::optional<std::string> first = VisibleBytes(*cached, '\xFF');
+    CHECK(first == VisibleBytes(decoded, '\x41'))
+        << "a result depends on the cache, or on what an earlier program left behind";
   }
 
-  void Run(Decoded& decoded) {
-    Program& program = decoded.program;
+  // Plans the program. If it is small, resets its buffers, runs it, and returns all that its sender
+  // could then read.
+  std::optional<std::string> VisibleBytes(const Programs::Bound& bound, char leftover) {
+    const Decoded& decoded = *bound.decoded;
+    Dataflow flow = decoded.program->flow();
+    if (Refused(Plan(flow, kHopper, oracle_).status())) return std::nullopt;
+    CheckViews(flow);
+    double room = 0;
+    for (const Slot& slot : flow.slots) room += static_cast<double>(slot.bytes);
+    if (decoded.program->cost().seconds > kMostSecondsToRun || room > kMostBytesToRun)
+      return std::nullopt;
+
+    Bindings bindings = bound.bindings();
     for (const Decoded::NewBuffer& buffer : decoded.new_buffers)
-      program.slots[buffer.slot].memory = *backend_->Allocate(buffer.spec.bytes);
-    Program twin = program;
-    CHECK(VisibleBytes(program, '\xFF') == VisibleBytes(twin, '\x41'))
-        << "a result depends on what an earlier program left behind";
-    for (auto& [slot, deliver] : decoded.deliveries)
-      deliver(std::move(program.slots[slot].contents));
-  }
-
-  // Resets the program's buffers, runs it, and returns all that its sender could then read.
-  std::string VisibleBytes(Program& program, char leftover) {
-    for (const Slot& slot : program.slots) {
-      if (slot.memory) std::memcpy(slot.memory->data(), numbers_.data(), slot.memory->bytes());
-    }
+      bindings.buffers.push_back(*backend->Allocate(buffer.spec.bytes));
+    for (const auto& buffer : bindings.buffers)
+      std::memcpy(buffer->data(), numbers_.data(), buffer->bytes());
     std::fill_n(reinterpret_cast<int64_t*>(sizes_->data()), 16, 8);
-    CHECK_OK(RunOnLeftovers(leftover, *lane_, program, [](double) { return absl::OkStatus(); }));
-    std::string bytes;
-    for (const Slot& slot : program.slots) {
-      if (slot.memory) bytes.append(reinterpret_cast<char*>(slot.memory->data()), slot.bytes);
-      if (slot.reply) bytes += std::string(slot.contents);
-    }
+    AddLeftovers(leftover, flow);
+    CHECK_OK(RunOnce(*backend, *lane, std::move(flow), bindings));
+
+    v1::ExecuteResponse response;
+    decoded.reply.Fill(response, bindings, [](int) { return "id"; });
+    std::string bytes = response.SerializeAsString();
+    for (const auto& buffer : bindings.buffers)
+      bytes.append(reinterpret_cast<char*>(buffer->data()), buffer->bytes());
     return bytes;
   }
 
-  static constexpr BufferStore::Amounts kQuota = {1 << 20, 0, 16};
-
-  const Tenant tenant_ = "fuzzer";
-  const Limits limits_ = {.max_message_bytes = 1 << 20, .max_list_entries = 256, .max_ops = 16};
-  std::unique_ptr<Backend> backend_ = NewCpuBackend();
-  std::unique_ptr<Lane> lane_ = *backend_->NewLane(/*urgent=*/false);
-  BufferStore store_{"instance", kQuota, kQuota, absl::Clock::GetRealClock()};
+  static constexpr Limits kSmall = {.max_message_bytes = 1 << 20,
+                                    .max_list_entries = 256,
+                                    .max_ops = 16,
+                                    .max_tenant_programs = 256,
+                                    .max_tenant_program_bytes = 1 << 26};
   std::shared_ptr<Memory> sizes_;
   std::string numbers_ = std::string(kMostBytesToRun, 0);
   PickyOracle oracle_;
@@ -198,9 +207,9 @@ class Target {
 extern "C" size_t LLVMFuzzerCustomMutator(uint8_t* data, size_t size, size_t max_size,
                                           unsigned seed) {
   static const std::vector<std::string> kSamples = [] {
-    std::vector<std::string> samples = {FromText(kOnDescribedBuffers).SerializeAsString()};
+    std::vector<std::string> samples = {Sample(kOnDescribedBuffers).SerializeAsString()};
     for (const std::string_view text : test::SamplePrograms())
-      samples.push_back(FromText(text).SerializeAsString());
+      samples.push_back(Sample(text).SerializeAsString());
     return samples;
   }();
   std::mt19937_64 rng(seed);

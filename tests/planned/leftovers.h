@@ -2,33 +2,19 @@
 // which may be another tenant's, so no result may depend on it.
 #pragma once
 
-#include <string>
-#include <vector>
-
-#include "server/backend/backend.h"
+#include "server/program/dataflow.h"
 
 namespace gemmd::server {
 
-// Runs `program` with `leftover` in every byte of the private slots that nothing is meant to clear.
-inline absl::StatusOr<RunReport> RunOnLeftovers(char leftover, Lane& lane, Program& program,
-                                                Checkpoint checkpoint) {
+// Makes `leftover` the first value of every byte of the private slots that nothing is meant to
+// clear.
+inline void AddLeftovers(char leftover, Dataflow& flow) {
   // Slots that are filled cannot share their room, so large ones are left alone.
   constexpr int64_t kLargestSlot = 1 << 20;
-  std::vector<size_t> filled;
-  for (size_t i = 0; i < program.slots.size(); ++i) {
-    Slot& slot = program.slots[i];
-    if (slot.memory || slot.upload || slot.zeroed || slot.bytes > kLargestSlot) continue;
-    slot.upload = true;
-    slot.contents = std::string(slot.bytes, leftover);
-    filled.push_back(i);
+  for (Slot& slot : flow.slots) {
+    if (!slot.resident() && !slot.uploaded() && !slot.zeroed && slot.bytes <= kLargestSlot)
+      slot.constant.assign(slot.bytes, leftover);
   }
-  absl::StatusOr<RunReport> report = lane.Run(program, checkpoint);
-  for (const size_t i : filled) {
-    Slot& slot = program.slots[i];
-    slot.upload = false;
-    slot.contents.RemovePrefix(slot.bytes);  // A reply is appended to what was there.
-  }
-  return report;
 }
 
 }  // namespace gemmd::server

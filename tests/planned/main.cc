@@ -9,14 +9,15 @@
 namespace gemmd::server {
 namespace {
 
-absl::StatusOr<RunReport> PlanAndRun(Lane& cpu, Program& program, Checkpoint checkpoint) {
+absl::Status PlanForHopper(Dataflow& flow, Interrupt interrupt) {
   PickyOracle oracle;
-  Plan(program, kHopper, oracle);
-  return RunOnLeftovers('\xFF', cpu, program, checkpoint);  // NaN in most types.
+  ABSL_RETURN_IF_ERROR(Plan(flow, kHopper, oracle, interrupt).status());
+  AddLeftovers('\xFF', flow);  // NaN in most types.
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::unique_ptr<Backend>> MakeBackend(const Config&) {
-  return std::make_unique<WrappedBackend>(NewCpuBackend(), PlanAndRun);
+  return std::make_unique<WrappedBackend>(NewCpuBackend(), PlanForHopper);
 }
 
 }  // namespace

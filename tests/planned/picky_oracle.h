@@ -5,7 +5,7 @@
 
 namespace gemmd::server {
 
-inline constexpr GpuTraits kHopper = {.capability = 90, .multiprocessors = 132};
+inline const GpuTraits kHopper = {90, 132, DefectsOf(90, 130100)};
 
 class PickyOracle final : public LtOracle {
  public:

@@ -89,6 +89,28 @@ TEST_P(FaultTest, AHungLaneEndsTheServer) {
   EXPECT_EQ(culprit.Wait().code, StatusCode::kUnavailable);
 }
 
+TEST_P(FaultTest, SlowPlanningIsNoHangAndCanBeCancelled) {
+  StartFaulty({"--hang_timeout=500ms"});
+  const absl::Time start = absl::Now();
+  Queue(kPlanSlowly).cancel();
+  ASSERT_TRUE(own_->AwaitQueued(0));
+  EXPECT_LT(absl::Now() - start, absl::Seconds(3)) << "it was planned to the end";
+  EXPECT_EQ(own_->Call(OneByOne(kPlanSlowly)).d().values(0), 6 * kPlanSlowly);
+  EXPECT_EQ(HealthOf(*own_), 1);
+}
+
+TEST_P(FaultTest, ACallThatWaitsOrIsRefusedHasMadeNoBuffer) {
+  StartFaulty({"--max_queued_requests=2", "--max_buffers=1"});
+  v1::GemmRequest keeping = OneByOne();
+  keeping.mutable_output()->mutable_new_buffer();
+  auto holder = Queue(kHoldForTwoSeconds);
+  auto waiting = own_->Start(keeping);
+  ASSERT_TRUE(own_->AwaitQueued(2));
+  EXPECT_TRUE(Refused(own_->Try(keeping), v1::ERROR_REASON_OVERLOADED));
+  EXPECT_EQ(own_->Metric("gemmd_buffers"), 0);
+  EXPECT_TRUE(waiting.Get().d().has_buffer());
+}
+
 TEST_P(FaultTest, RunningOutOfMemoryFailsOneCall) {
   StartFaulty();
   EXPECT_TRUE(Refused(own_->Try(OneByOne(kNoMemory)), v1::ERROR_REASON_OUT_OF_MEMORY));

@@ -290,6 +290,32 @@ TEST_P(LimitTest, AListBombIsRefusedWithoutBuildingIt) {
   EXPECT_LT(server().process().PeakRssBytes() - peak, 300 * kMib + std::ssize(largest));
 }
 
+TEST_P(LimitTest, TheGapsOfATemporaryAreCountedAndNeverTouched) {
+  const auto program = Parse<v1::ExecuteRequest>(R"(
+      ops {convert {input {rows: 2 cols: 1 values: [1, 2]}
+                    output {name: 'wide' leading_dimension: 134217728}}}
+      ops {convert {input {value: 'wide'} output {reply: ENCODING_VALUES}}})");
+  const auto own = StartServer();
+  const int64_t peak = own->process().PeakRssBytes();
+  EXPECT_EQ(own->Call(program).results(1).convert().output().values(1), 2);
+  EXPECT_LT(own->process().PeakRssBytes() - peak, 300 * kMib);
+  if (own->process().backend() == "cuda") return;
+  const auto small = StartServer({"--max_resident_bytes=64MiB", "--max_queued_bytes=512MiB"});
+  EXPECT_TRUE(Refused(small->Try(program), v1::ERROR_REASON_OUT_OF_MEMORY));
+}
+
+TEST_P(LimitTest, AnIdleServerGivesBackTheMemoryOfALargeTemporary) {
+  const auto own = StartServer();
+  if (own->process().backend() != "cuda") GTEST_SKIP() << "only a GPU has a pool";
+  const double before = own->Metric("gemmd_pool_bytes");
+  own->Call(Parse<v1::ExecuteRequest>(R"(
+      ops {convert {input {rows: 2 cols: 1 values: [1, 2]}
+                    output {name: 'wide' leading_dimension: 268435456}}})"));
+  EXPECT_GT(own->Metric("gemmd_pool_bytes"), 4096 * kMib);
+  EXPECT_TRUE(Eventually([&] { return own->Metric("gemmd_pool_bytes") <= before + 64 * kMib; }))
+      << own->Metric("gemmd_pool_bytes");
+}
+
 TEST_P(LimitTest, AClientWithGrpcDefaultsReadsALargeResultInChunks) {
   const Client plain(server().process().address(), {.max_reply_bytes = 4 * kMib});
   v1::GemmRequest request = OuterProduct(plain, 1024, 1024);

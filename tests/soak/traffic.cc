@@ -78,6 +78,50 @@ std::string StreamProducts(const TestServer& server, Rng& rng) {
   return answers == products.size() ? wrong : absl::StrCat(answers, " answers came");
 }
 
+// Calls one program until it is hot, with new rows each time, and then replaces its weights.
+std::string CallPrepared(const TestServer& server, Rng& rng) {
+  const Size size = {1, 16 * Between(1, 4, rng), 16 * Between(1, 4, rng)};
+  const std::string name = "weights";
+  v1::PrepareProgramRequest program;
+  MergeText(absl::Substitute("name: 'x' type: DATA_TYPE_BF16 cols: $0 open_rows: true", size.k),
+            *program.add_inputs());
+  v1::RunProgramRequest run;
+  std::string wrong;
+  for (int version = 0; version < 2; ++version) {
+    const Operand weights = RandomOperand(server, {kBf16, {Place::kDescribed}}, {size.k, size.n},
+                                          Values::kSmallIntegers, rng);
+    server.Call(Parse<v1::PublishBuffersRequest>(
+        absl::Substitute("buffers {id: '$0' name: '$1'}", weights.matrix.buffer().id(), name)));
+    for (int call = 0; call < 24; ++call) {
+      const Product product(server,
+                            Plain({Between(1, 2, rng), size.n, size.k}, {kBf16, kBf16, kF32}), rng,
+                            std::nullopt, weights);
+      if (program.ops().empty()) {
+        v1::GemmRequest& gemm = *program.add_ops()->mutable_gemm() = product.request();
+        *gemm.mutable_a() = Parse<v1::Matrix>("value: 'x'");
+        gemm.mutable_b()->mutable_buffer()->set_name(name);
+        run.set_handle(server.Call(program).handle());
+      }
+      run.clear_inputs();
+      run.add_inputs()->set_data(product.request().a().data());
+      run.set_repeat(Between(1, 2, rng));
+      wrong += product.Mismatch(server.Call(run).results(0).gemm());
+    }
+  }
+  const auto expect = [&](v1::ErrorReason reason) {
+    if (const auto refused = Refused(server.Try(run), reason); !refused) wrong += refused.message();
+  };
+  run.mutable_inputs(0)->set_data("odd");
+  expect(v1::ERROR_REASON_INVALID_FIELD);
+  run.clear_inputs();
+  run.add_inputs();
+  server.Call(Parse<v1::DeleteBufferRequest>("buffer {name: '" + name + "'}"));
+  expect(v1::ERROR_REASON_BUFFER_NOT_FOUND);
+  run.mutable_handle()->back() = 'x';
+  expect(v1::ERROR_REASON_PROGRAM_NOT_FOUND);
+  return wrong;
+}
+
 // A third are cancelled and a third have next to no time. Whatever is answered must be right.
 std::string GiveUp(const TestServer& server, Rng& rng) {
   const std::vector<Product> products = Burst(server, rng);
@@ -156,6 +200,7 @@ constexpr Traffic kTraffic[] = {{"products", Multiply},
                                 {"grouped products", MultiplyGroups},
                                 {"quantizations", QuantizeAndSwizzle},
                                 {"streams", StreamProducts},
+                                {"prepared programs", CallPrepared},
                                 {"bursts with cancellations", GiveUp},
                                 {"sets of bad requests", AskWrongly},
                                 {"killed clients", KillAClient}};

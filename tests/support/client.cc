@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "gemmd/v1/service.grpc.pb.h"
 #include "gemmd/wire/v1/status.pb.h"
+#include "tests/support/rehearsal.h"
 
 namespace gemmd::test {
 namespace {
@@ -57,6 +58,13 @@ Pending<Response> StartCall(const Request& request, absl::Duration timeout,
     state->promise.set_value({OutcomeOf(status), std::move(state->response)});
   });
   return pending;
+}
+
+template <typename Response>
+Pending<Response> Finished(const Outcome& outcome, Response response) {
+  std::promise<Reply<Response>> promise;
+  promise.set_value({outcome, std::move(response)});
+  return {promise.get_future(), [] {}};
 }
 
 class GrpcStream final : public Stream {
@@ -120,6 +128,9 @@ Client::~Client() = default;
 #define GEMMD_DEFINE_START(Rpc)                                                                  \
   Pending<v1::Rpc##Response> Client::Start(const v1::Rpc##Request& request,                      \
                                            absl::Duration timeout) const {                       \
+    v1::Rpc##Response response;                                                                  \
+    if (const auto outcome = CallAfterRehearsing(*this, #Rpc, request, response))                \
+      return Finished(*outcome, std::move(response));                                            \
     return StartCall<v1::Rpc##Response>(                                                         \
         request, timeout, connection_->authorization,                                            \
         [this](auto... arguments) { connection_->stub.async()->Rpc(std::move(arguments)...); }); \

@@ -72,6 +72,8 @@ class Stream {
   X(BlockScalesToMxfp8)     \
   X(GetMxfp8ScalesSize)     \
   X(Execute)                \
+  X(PrepareProgram)         \
+  X(RunProgram)             \
   X(CreateBuffer)           \
   X(WriteBuffer)            \
   X(ReadBuffer)             \

@@ -29,6 +29,7 @@ absl::StatusCode CodeFor(v1::ErrorReason reason) {
     case v1::ERROR_REASON_BUFFER_NOT_FOUND:
     case v1::ERROR_REASON_WRONG_INSTANCE:
     case v1::ERROR_REASON_LEASE_EXPIRED:
+    case v1::ERROR_REASON_PROGRAM_NOT_FOUND:
       return absl::StatusCode::kNotFound;
     case v1::ERROR_REASON_BUFFER_SEALED:
     case v1::ERROR_REASON_BUFFER_BUSY:

@@ -1,4 +1,4 @@
-// A backend whose runs go through a function, for servers that exist only for tests.
+// A backend whose programs and runs go through functions, for servers that exist only for tests.
 #pragma once
 
 #include <functional>
@@ -13,12 +13,20 @@ namespace gemmd::server {
 
 class WrappedBackend final : public Backend {
  public:
+  using Rewriter = std::function<absl::Status(Dataflow&, Interrupt)>;
   // Gets a lane of the real backend. Each lane has a copy of it.
-  using Runner = std::function<absl::StatusOr<RunReport>(Lane&, Program&, Checkpoint)>;
+  using Runner =
+      std::function<absl::StatusOr<RunReport>(Lane&, const Executable&, Bindings&, Checkpoint)>;
 
-  WrappedBackend(std::unique_ptr<Backend> real, Runner run)
-      : real_(std::move(real)), run_(std::move(run)) {}
+  WrappedBackend(std::unique_ptr<Backend> real, Rewriter rewrite, Runner run = &Lane::Run)
+      : real_(std::move(real)), rewrite_(std::move(rewrite)), run_(std::move(run)) {}
 
+  void SetLimits(const Limits& limits) override { real_->SetLimits(limits); }
+  absl::StatusOr<std::shared_ptr<const Executable>> Compile(Dataflow flow,
+                                                            Interrupt interrupt) override {
+    ABSL_RETURN_IF_ERROR(rewrite_(flow, interrupt));
+    return real_->Compile(std::move(flow), interrupt);
+  }
   const DeviceInfo& info() const override { return real_->info(); }
   absl::StatusOr<std::unique_ptr<Memory>> Allocate(int64_t bytes) override {
     return real_->Allocate(bytes);
@@ -37,8 +45,9 @@ class WrappedBackend final : public Backend {
     WrappedLane(std::unique_ptr<Lane> real, Runner run)
         : real_(std::move(real)), run_(std::move(run)) {}
 
-    absl::StatusOr<RunReport> Run(Program& program, Checkpoint checkpoint) override {
-      return run_(*real_, program, checkpoint);
+    absl::StatusOr<RunReport> Run(const Executable& executable, Bindings& bindings,
+                                  Checkpoint checkpoint) override {
+      return run_(*real_, executable, bindings, checkpoint);
     }
 
    private:
@@ -47,6 +56,7 @@ class WrappedBackend final : public Backend {
   };
 
   std::unique_ptr<Backend> real_;
+  Rewriter rewrite_;
   Runner run_;
 };
 

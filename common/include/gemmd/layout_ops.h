@@ -111,6 +111,8 @@ struct Rearrange {
     (packs ? there : here) = packs ? here : there;
   }
 
+  constexpr std::string_view name() const { return "rearrange"; }
+
   template <typename F>
   constexpr Rearrange<Mapped<M, F>> Map(F&& f) const {
     return {layout, packs, f(matrix, packs ? Access::kRead : Access::kWrite),

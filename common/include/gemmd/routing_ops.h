@@ -17,6 +17,8 @@ struct GroupOffsets {
   M offsets;         // 1 x (groups + 1) adjacent I64. All 0 if the sizes are wrong.
   M fault;           // An I64 that becomes 1 if a size is negative or their sum too large.
 
+  constexpr std::string_view name() const { return "route"; }
+
   template <typename F>
   constexpr GroupOffsets<Mapped<M, F>> Map(F&& f) const {
     return {rows, f(sizes, Access::kReadWhole), f(offsets, Access::kWrite),
@@ -41,6 +43,8 @@ struct Route {
 
   constexpr int64_t picks() const { return ids.rows * ids.cols; }
   constexpr int64_t groups() const { return offsets.cols - 1; }
+
+  constexpr std::string_view name() const { return "route"; }
 
   template <typename F>
   constexpr Route<Mapped<M, F>> Map(F&& f) const {
@@ -71,6 +75,8 @@ struct GatherRows {
   M output;
   int shift = 0;
 
+  constexpr std::string_view name() const { return "gather"; }
+
   template <typename F>
   constexpr GatherRows<Mapped<M, F>> Map(F&& f) const {
     constexpr Access kWhole = Access::kReadWhole;
@@ -89,6 +95,8 @@ struct Combine {
   M weights;
   M skip;  // As in GatherRows.
   M output;
+
+  constexpr std::string_view name() const { return "combine"; }
 
   template <typename F>
   constexpr Combine<Mapped<M, F>> Map(F&& f) const {

@@ -61,6 +61,8 @@ struct ScaleGroup {
   M inexact;  // As in ScaleArray.
   M fault;    // An I32 that becomes 1 if the dimensions do not fit, when nothing is stored; else 0.
 
+  constexpr std::string_view name() const { return "swizzle"; }
+
   template <typename F>
   constexpr ScaleGroup<Mapped<M, F>> Map(F&& f) const {
     constexpr Access kWhole = Access::kReadWhole;

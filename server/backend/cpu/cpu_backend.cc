@@ -3,14 +3,15 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <cstring>
 #include <new>
+#include <optional>
 
 #include <absl/time/clock.h>
 #include <cblas.h>
 
 #include "server/backend/cpu/cpu_ops.h"
+#include "server/backend/cpu/host_memory.h"
 #include "server/backend/reply_bytes.h"
 #include "server/base/errors.h"
 #include "server/program/arena.h"
@@ -19,60 +20,45 @@
 namespace gemmd::server {
 namespace {
 
-// calloc leaves large blocks to the kernel, which zeroes pages only when they are touched.
-class HeapMemory final : public Memory {
- public:
-  static absl::StatusOr<std::unique_ptr<Memory>> Allocate(int64_t bytes, int64_t most) {
-    void* block = bytes <= most ? std::calloc(bytes + Arena::kAlignment, 1) : nullptr;
-    if (block == nullptr) {
-      return Error(Reason::kOutOfMemory, "the host has no room for ", bytes, " bytes");
-    }
-    return std::make_unique<HeapMemory>(block, bytes);
-  }
-
-  HeapMemory(void* block, int64_t bytes)
-      : Memory(static_cast<std::byte*>(block) +
-                   -reinterpret_cast<uintptr_t>(block) % Arena::kAlignment,
-               bytes, /*on_host=*/false),
-        block_(block) {}
-  ~HeapMemory() override { std::free(block_); }
-
- private:
-  void* block_;
-};
-
-void RunOp(const Op& op, const Arena& arena) {
+void RunOp(const Op& op, const Placement& placement) {
   std::visit(Overloaded{[&](const Gemm& gemm) {
-                          const auto arithmetic = gemm.arithmetic.Map(arena);
+                          const auto arithmetic = gemm.arithmetic.Map(placement);
                           for (const auto& product : gemm.products) {
-                            cpu::Multiply(arithmetic, product.Map(arena));
+                            cpu::Multiply(arithmetic, product.Map(placement));
                           }
                         },
                         [&](const GroupedGemm& gemm) {
                           std::vector<ops::Experts<Tensor>> experts;
                           experts.reserve(gemm.experts.size());
-                          for (const auto& some : gemm.experts) experts.push_back(some.Map(arena));
-                          cpu::Multiply(gemm.rows.Map(arena), experts);
+                          for (const auto& some : gemm.experts)
+                            experts.push_back(some.Map(placement));
+                          cpu::Multiply(gemm.rows.Map(placement), experts);
                         },
                         [&](const MoveScales& list) {
                           for (const auto& array : list.arrays) {
-                            cpu::Move(list.move, array.Map(arena));
+                            cpu::Move(list.move, array.Map(placement));
                           }
                         },
-                        [&](const auto& other) { cpu::Run(other.Map(arena)); }},
+                        [&](const auto& other) { cpu::Run(other.Map(placement)); }},
              op);
 }
 
 class CpuLane final : public Lane {
  public:
-  explicit CpuLane(const DeviceInfo& info) : info_(info) {}
+  CpuLane(const DeviceInfo& info, Budget& scratch) : info_(info), scratch_(scratch) {}
 
-  absl::StatusOr<RunReport> Run(Program& program, Checkpoint checkpoint) override {
-    TileSearches(program);
-    Arena arena(program);
-    ABSL_ASSIGN_OR_RETURN(const auto memory,
-                          HeapMemory::Allocate(arena.bytes(), info_.memory_bytes));
-    arena.Place(memory->data());
+  absl::StatusOr<RunReport> Run(const Executable& executable, Bindings& bindings,
+                                Checkpoint checkpoint) override {
+    const int64_t bytes = executable.arena().bytes();
+    const std::optional<Budget::Reservation> counted = scratch_.TryReserve(bytes);
+    if (!counted) {
+      return Error(Reason::kOutOfMemory, "the program needs ", bytes,
+                   " bytes of memory beside the buffers, but ", scratch_.used(), " of ",
+                   scratch_.limit(), " are in use");
+    }
+    ABSL_ASSIGN_OR_RETURN(const auto memory, AllocateOnHost(bytes));
+    const Placement placement(executable, bindings, memory->data());
+    const Dataflow& plan = executable.plan();
 
     RunReport report;
     absl::Time last = absl::Now();
@@ -80,62 +66,93 @@ class CpuLane final : public Lane {
       const absl::Time start = std::exchange(last, absl::Now());
       return absl::ToDoubleSeconds(last - start);
     };
-
-    for (int i = 0; i < std::ssize(program.slots); ++i) {
-      if (!program.slots[i].upload) continue;
-      auto* to = reinterpret_cast<char*>(arena.Address(i));
-      for (const auto chunk : program.slots[i].contents.Chunks())
-        to = std::ranges::copy(chunk, to).out;
+    for (const int slot : executable.transfers()) {
+      placement.ForEachUploadedPiece(slot, [&](int64_t offset, std::string_view piece) {
+        std::memcpy(placement.Address(slot) + offset, piece.data(), piece.size());
+      });
     }
     report.copy_in_seconds = lap();
 
-    auto clearing = arena.clearings().begin();
-    for (size_t i = 0; i < program.steps.size(); ++i) {
-      ABSL_RETURN_IF_ERROR(checkpoint(SecondsOf(program.steps[i], program, info_.speeds)));
-      for (; clearing != arena.clearings().end() && clearing->step == i; ++clearing) {
-        std::memset(arena.Address(clearing->slot), 0, program.slots[clearing->slot].bytes);
-      }
-      try {
-        RunOp(program.steps[i].op, arena);
-      } catch (const std::bad_alloc&) {
-        return Error(Reason::kExecutionFailed, "op ", program.steps[i].origin,
-                     " ran out of host memory; destinations may have been written");
-      }
-      report.launches.emplace_back("cpu");
+    for (int64_t round = 0; round < bindings.repeat; ++round) {
+      ABSL_RETURN_IF_ERROR(RunSteps(executable, placement, checkpoint));
     }
     report.compute_seconds = lap();
 
-    for (int i = 0; i < std::ssize(program.slots); ++i) {
-      Slot& slot = program.slots[i];
-      if (slot.reply) AppendCopy(slot.contents, arena.Address(i), slot.bytes);
+    bindings.results.assign(plan.results, {});
+    for (const int index : executable.transfers()) {
+      const Slot& slot = plan.slots[index];
+      if (slot.returned())
+        AppendCopy(bindings.results[slot.result], placement.Address(index), slot.bytes);
     }
     report.copy_out_seconds = lap();
     return report;
   }
 
  private:
+  absl::Status RunSteps(const Executable& executable, const Placement& placement,
+                        Checkpoint checkpoint) const {
+    const Dataflow& plan = executable.plan();
+    const std::vector<Arena::Clearing>& clearings = executable.arena().clearings();
+    auto clearing = clearings.begin();
+    for (size_t i = 0; i < plan.steps.size(); ++i) {
+      ABSL_RETURN_IF_ERROR(checkpoint(SecondsOf(plan.steps[i], plan, info_.speeds)));
+      for (; clearing != clearings.end() && clearing->step == i; ++clearing) {
+        std::memset(placement.Address(clearing->slot), 0, plan.slots[clearing->slot].bytes);
+      }
+      try {
+        RunOp(plan.steps[i].op, placement);
+      } catch (const std::bad_alloc&) {
+        return Error(Reason::kExecutionFailed, "op ", plan.steps[i].origin,
+                     " ran out of host memory; destinations may have been written");
+      }
+    }
+    return absl::OkStatus();
+  }
+
   const DeviceInfo& info_;
+  Budget& scratch_;
 };
 
 int64_t HostMemoryBytes() { return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE); }
+
+// Its configuration starts with its name and version.
+std::string BlasLibrary() {
+  const std::string configuration = openblas_get_config();
+  return configuration.substr(0, configuration.find(' ', configuration.find(' ') + 1));
+}
 
 class CpuBackend final : public Backend {
  public:
   const DeviceInfo& info() const override { return info_; }
 
+  // A GPU's programs use what the buffers leave of its memory. Here they share the host with
+  // everything else, so they get as much again as buffers and queued requests may hold.
+  void SetLimits(const Limits& limits) override {
+    const int64_t most = info_.memory_bytes / 3;
+    scratch_.emplace(std::min(
+        std::min(limits.max_resident_bytes, most) + std::min(limits.max_queued_bytes, most), most));
+  }
+
+  absl::StatusOr<std::shared_ptr<const Executable>> Compile(Dataflow flow, Interrupt) override {
+    TileSearches(flow);
+    return std::make_shared<Executable>(std::move(flow), [](const Step&, size_t) { return "cpu"; });
+  }
+
   absl::StatusOr<std::unique_ptr<Memory>> Allocate(int64_t bytes) override {
-    return HeapMemory::Allocate(bytes, info_.memory_bytes);
+    if (bytes <= info_.memory_bytes) return AllocateOnHost(bytes);
+    return Error(Reason::kOutOfMemory, "the host has no room for ", bytes, " bytes");
   }
   absl::StatusOr<std::unique_ptr<Memory>> Pin(void* pages, int64_t bytes) override {
     return std::make_unique<Memory>(pages, bytes, /*on_host=*/true);
   }
   absl::StatusOr<std::unique_ptr<Lane>> NewLane(bool /*urgent*/) override {
-    return std::make_unique<CpuLane>(info_);
+    return std::make_unique<CpuLane>(info_, *scratch_);
   }
 
  private:
   DeviceInfo info_ = {.backend = "cpu",
                       .name = absl::StrCat("CPU (OpenBLAS ", openblas_get_corename(), ")"),
+                      .blas_library = BlasLibrary(),
                       .memory_bytes = HostMemoryBytes(),
                       .buffer_bytes = HostMemoryBytes() / 2,
                       .speeds = {.narrow_flops = 6e10,
@@ -144,6 +161,7 @@ class CpuBackend final : public Backend {
                                  .integer_flops = 3e9,
                                  .memory_bytes = 1e9,
                                  .link_bytes = 5e9}};
+  std::optional<Budget> scratch_{info_.memory_bytes / 3};  // For the arenas of all lanes.
 };
 
 }  // namespace

@@ -8,20 +8,6 @@
 namespace gemmd::server {
 namespace {
 
-// Mapping memory into the pool is slow, so it starts with some.
-constexpr int64_t kPoolSeedBytes = 512 << 20;
-
-class PooledMemory final : public Memory {
- public:
-  PooledMemory(void* data, int64_t bytes, cudaStream_t stream)
-      : Memory(data, bytes, /*on_host=*/false), stream_(stream) {}
-  // Every lane that used it has finished, or it would still hold a reference.
-  ~PooledMemory() override { (void)cudaFreeAsync(data(), stream_); }
-
- private:
-  cudaStream_t stream_;
-};
-
 class PinnedPages final : public Memory {
  public:
   PinnedPages(void* pages, int64_t bytes, std::atomic<int64_t>& pinned)
@@ -39,35 +25,33 @@ class PinnedPages final : public Memory {
 
 class CudaBackend final : public Backend {
  public:
-  absl::Status Initialize(int device) {
-    ABSL_RETURN_IF_ERROR(OpenGpu(device, gpu_));
-    ABSL_RETURN_IF_ERROR(CreateStream(stream_, /*urgent=*/true));
-    return Allocate(std::min(kPoolSeedBytes, gpu_.info.memory_bytes / 16)).status();
+  absl::Status Initialize(int device) { return OpenGpu(device, gpu_); }
+
+  void SetLimits(const Limits& limits) override {
+    gpu_.graphs.SetLimits(limits.max_tenant_graphs, limits.max_tenant_graph_bytes);
   }
 
   const DeviceInfo& info() const override { return gpu_.info; }
   DeviceCounters counters() const override {
-    return {pinned_bytes_, gpu_.algorithms.hits(), gpu_.algorithms.misses()};
+    const CacheUsage algorithms = gpu_.library.usage();
+    return {pinned_bytes_, algorithms.hits, algorithms.misses, gpu_.graphs.usage(),
+            gpu_.pool.bytes()};
+  }
+
+  absl::StatusOr<std::shared_ptr<const Executable>> Compile(Dataflow flow,
+                                                            Interrupt interrupt) override {
+    return CudaExecutable::Compile(std::move(flow), gpu_.traits, gpu_.info.speeds, gpu_.library,
+                                   interrupt);
   }
 
   absl::StatusOr<std::unique_ptr<Memory>> Allocate(int64_t bytes) override {
-    ABSL_RETURN_IF_ERROR(CudaStatus(cudaSetDevice(gpu_.device), "choosing the GPU"));
-    void* data = nullptr;
-    ABSL_RETURN_IF_ERROR(CudaStatus(
-        cudaMallocFromPoolAsync(&data, std::max<int64_t>(bytes, 1), gpu_.pool.get(), stream_.get()),
-        absl::StrCat("taking ", bytes, " bytes of GPU memory")));
-    auto memory = std::make_unique<PooledMemory>(data, bytes, stream_.get());
-    ABSL_RETURN_IF_ERROR(
-        CudaStatus(cudaMemsetAsync(data, 0, bytes, stream_.get()), "clearing a buffer"));
-    ABSL_RETURN_IF_ERROR(CudaStatus(cudaStreamSynchronize(stream_.get()), "clearing a buffer"));
-    return memory;
+    return gpu_.pool.Allocate(bytes);
   }
+  void ReleaseIdleMemory() override { gpu_.pool.ReleaseIdle(); }
 
   absl::StatusOr<std::unique_ptr<Memory>> Pin(void* pages, int64_t bytes) override {
-    ABSL_RETURN_IF_ERROR(CudaStatus(cudaSetDevice(gpu_.device), "choosing the GPU"));
     int same_address = 0;
-    (void)cudaDeviceGetAttribute(&same_address, cudaDevAttrCanUseHostPointerForRegisteredMem,
-                                 gpu_.device);
+    (void)cudaDeviceGetAttribute(&same_address, cudaDevAttrCanUseHostPointerForRegisteredMem, 0);
     if (same_address == 0)
       return Error(Reason::kFeatureDisabled,
                    "this GPU cannot reach host memory at its own addresses");
@@ -79,13 +63,12 @@ class CudaBackend final : public Backend {
   absl::StatusOr<std::unique_ptr<Lane>> NewLane(bool urgent) override {
     ABSL_ASSIGN_OR_RETURN(std::unique_ptr<Lane> lane, CudaLane::Create(gpu_, urgent));
     pinned_bytes_ += Staging::kBytes;
-    ABSL_RETURN_IF_ERROR(WarmUp(*lane));
+    ABSL_RETURN_IF_ERROR(WarmUp(*this, *lane));
     return lane;
   }
 
  private:
   Gpu gpu_;
-  Stream stream_;  // For allocating, clearing and freeing buffers.
   std::atomic<int64_t> pinned_bytes_ = ReplyBlocks::kBytes;
 };
 

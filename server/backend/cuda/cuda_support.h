@@ -6,7 +6,9 @@
 #include <type_traits>
 
 #include <absl/status/status.h>
-#include <cublas_v2.h>
+#include <absl/status/status_macros.h>
+#include <absl/status/statusor.h>
+#include <cublasLt.h>
 #include <cuda_runtime_api.h>
 
 #include "server/base/errors.h"
@@ -45,7 +47,7 @@ inline absl::Status CudaStatus(cudaError_t result, std::string_view doing) {
 
 inline absl::Status CudaStatus(cublasStatus_t result, std::string_view doing) {
   if (result == CUBLAS_STATUS_SUCCESS) return absl::OkStatus();
-  return Error(Reason::kExecutionFailed, doing, ": ", cublasGetStatusString(result));
+  return Error(Reason::kExecutionFailed, doing, ": ", cublasLtGetStatusString(result));
 }
 
 template <auto kDestroy>
@@ -59,6 +61,7 @@ using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroyer<kDestroy>
 
 using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
 using Event = Owned<cudaEvent_t, cudaEventDestroy>;
+using GraphExec = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
 using DeviceBlock = Owned<void*, cudaFree>;
 using PinnedBlock = Owned<void*, cudaFreeHost>;
 
@@ -78,6 +81,23 @@ inline absl::Status CreateStream(Stream& stream, bool urgent) {
       CudaStatus(cudaDeviceGetStreamPriorityRange(&least, &greatest), "reading stream priorities"));
   return Create(stream, "creating a stream", cudaStreamCreateWithPriority, cudaStreamNonBlocking,
                 urgent ? greatest : least);
+}
+
+// Records what `enqueue` puts on the stream, without running it. `nodes` may be null.
+template <typename F>
+absl::StatusOr<GraphExec> Capture(cudaStream_t stream, size_t* nodes, F&& enqueue) {
+  constexpr std::string_view kDoing = "capturing a graph";
+  ABSL_RETURN_IF_ERROR(
+      CudaStatus(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), kDoing));
+  absl::Status status = enqueue();
+  Owned<cudaGraph_t, cudaGraphDestroy> graph;
+  status.Update(Create(graph, kDoing,
+                       [stream](cudaGraph_t* made) { return cudaStreamEndCapture(stream, made); }));
+  ABSL_RETURN_IF_ERROR(status);
+  if (nodes != nullptr) (void)cudaGraphGetNodes(graph.get(), nullptr, nodes);
+  GraphExec runnable;
+  ABSL_RETURN_IF_ERROR(Create(runnable, kDoing, cudaGraphInstantiateWithFlags, graph.get(), 0));
+  return runnable;
 }
 
 }  // namespace gemmd::server

@@ -1,12 +1,17 @@
 #include "server/backend/cuda/gpu.h"
 
+#include <algorithm>
 #include <cstdlib>
-#include <limits>
+#include <string>
+#include <vector>
+
+#include <absl/strings/str_split.h>
 
 namespace gemmd::server {
 namespace {
 
 constexpr int kLeastCapability = 80;
+constexpr int64_t kSpareBytes = 512 << 20;
 
 // Rates that an H100 sustains, scaled by the number of multiprocessors.
 Speeds EstimateSpeeds(const GpuTraits& traits) {
@@ -21,19 +26,22 @@ Speeds EstimateSpeeds(const GpuTraits& traits) {
           .link_bytes = 10e9};
 }
 
-absl::Status CreatePool(Gpu& gpu) {
-  const cudaMemPoolProps properties = {.allocType = cudaMemAllocationTypePinned,
-                                       .location = {cudaMemLocationTypeDevice, gpu.device}};
-  ABSL_RETURN_IF_ERROR(Create(gpu.pool, "creating a memory pool", cudaMemPoolCreate, &properties));
-  // Keep what is freed, and never make one lane wait for another in order to reuse it.
-  uint64_t keep = std::numeric_limits<uint64_t>::max();
-  int may_wait = 0;
-  ABSL_RETURN_IF_ERROR(
-      CudaStatus(cudaMemPoolSetAttribute(gpu.pool.get(), cudaMemPoolAttrReleaseThreshold, &keep),
-                 "setting up the pool"));
-  return CudaStatus(
-      cudaMemPoolSetAttribute(gpu.pool.get(), cudaMemPoolReuseAllowInternalDependencies, &may_wait),
-      "setting up the pool");
+absl::Status NoSuchDevice(int device) {
+  return absl::InvalidArgumentError(
+      absl::StrCat("--device is ", device, ", but this host has no GPU with that number"));
+}
+
+// `device` counts among the GPUs that the process could see so far.
+absl::Status ShowOnly(int device) {
+  constexpr char kVariable[] = "CUDA_VISIBLE_DEVICES";
+  std::string chosen = absl::StrCat(device);
+  if (const char* visible = std::getenv(kVariable)) {
+    const std::vector<std::string> names = absl::StrSplit(visible, ',');
+    if (device >= std::ssize(names)) return NoSuchDevice(device);
+    chosen = names[device];
+  }
+  setenv(kVariable, chosen.c_str(), /*overwrite=*/1);
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -44,24 +52,27 @@ absl::Status OpenGpu(int device, Gpu& gpu) {
                            "CUBLAS_EMULATE_DOUBLE_PRECISION"})
     unsetenv(name);
 
+  ABSL_RETURN_IF_ERROR(ShowOnly(device));
   int count = 0;
   if (const cudaError_t error = cudaGetDeviceCount(&count)) {
+    if (error == cudaErrorNoDevice && device > 0) return NoSuchDevice(device);
     return absl::NotFoundError(
         absl::StrCat("no GPU is available (", cudaGetErrorString(error), ")"));
   }
-  if (device >= count)
-    return absl::InvalidArgumentError(
-        absl::StrCat("--device is ", device, ", but this host has ", count, " GPUs"));
+
   cudaDeviceProp properties = {};
-  ABSL_RETURN_IF_ERROR(CudaStatus(cudaSetDevice(device), "opening the GPU"));
+  ABSL_RETURN_IF_ERROR(CudaStatus(cudaSetDevice(0), "opening the GPU"));
   ABSL_RETURN_IF_ERROR(
-      CudaStatus(cudaGetDeviceProperties(&properties, device), "reading the GPU's properties"));
-  gpu.device = device;
-  gpu.traits = {10 * properties.major + properties.minor, properties.multiProcessorCount};
+      CudaStatus(cudaGetDeviceProperties(&properties, 0), "reading the GPU's properties"));
+  const int capability = 10 * properties.major + properties.minor;
+  const auto cublas = static_cast<int>(cublasLtGetVersion());
+  gpu.traits = {capability, properties.multiProcessorCount, DefectsOf(capability, cublas)};
   const auto bytes = static_cast<int64_t>(properties.totalGlobalMem);
   gpu.info = {.backend = "cuda",
               .name = properties.name,
               .compute_capability = absl::StrCat(properties.major, ".", properties.minor),
+              .blas_library = absl::StrCat("cuBLAS ", cublas / 10000, ".", cublas / 100 % 100, ".",
+                                           cublas % 100),
               .memory_bytes = bytes,
               .buffer_bytes = bytes / 10 * 9,
               .speeds = EstimateSpeeds(gpu.traits)};
@@ -71,7 +82,8 @@ absl::Status OpenGpu(int device, Gpu& gpu) {
                                             ", and 8.0 is needed)"));
   }
   ABSL_ASSIGN_OR_RETURN(gpu.reply_blocks, ReplyBlocks::Create());
-  return CreatePool(gpu);
+  ABSL_RETURN_IF_ERROR(gpu.pool.Initialize(std::min(kSpareBytes, bytes / 16)));
+  return gpu.library.Initialize(gpu.traits.defects);
 }
 
 }  // namespace gemmd::server

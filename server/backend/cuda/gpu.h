@@ -4,25 +4,28 @@
 #include <absl/status/status.h>
 
 #include "server/backend/backend.h"
-#include "server/backend/cuda/cuda_support.h"
+#include "server/backend/cuda/graph_cache.h"
+#include "server/backend/cuda/lt_library.h"
+#include "server/backend/cuda/memory_pool.h"
+#include "server/backend/cuda/plan/algorithm_tuner.h"
 #include "server/backend/cuda/plan/planner.h"
-#include "server/backend/cuda/run/cublas.h"
 #include "server/backend/cuda/run/reply_blocks.h"
 
 namespace gemmd::server {
 
 // What the lanes of one GPU share.
 struct Gpu {
-  int device = 0;
   GpuTraits traits;
   DeviceInfo info;
-  Owned<cudaMemPool_t, cudaMemPoolDestroy> pool;
+  MemoryPool pool;
   std::shared_ptr<ReplyBlocks> reply_blocks;
-  AlgorithmCache algorithms;
+  LtLibrary library;
   AlgorithmTuner tuner;
+  GraphCache graphs;
 };
 
-// NOT_FOUND if the host has no driver or no GPU at all.
+// Hides every other GPU from the process, so that no thread can touch one by accident. Call it
+// before anything else uses CUDA. NOT_FOUND if the host has no driver or no usable GPU at all.
 absl::Status OpenGpu(int device, Gpu& gpu);
 
 }  // namespace gemmd::server

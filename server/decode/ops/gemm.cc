@@ -265,7 +265,7 @@ class GemmDecoder {
                             ops::Results<View>& results) {
     if (settings_.quantization) {
       ABSL_ASSIGN_OR_RETURN(const Layout unquantized, MakeLayout(shape, {}, field / "output"));
-      results.d = decoder_.program().AddTemporary(unquantized);
+      results.d = decoder_.flow().AddTemporary(unquantized);
       ABSL_RETURN_IF_ERROR(
           DecodeQuantization(decoder_, results.d,
                              {*settings_.quantization, field_ / "quantization", field,
@@ -302,7 +302,7 @@ class GemmDecoder {
       return product;
     }
     auto resident = [&](const Operand& m) {
-      return decoder_.program().slots[m.elements.slot].memory != nullptr;
+      return decoder_.flow().slots[m.elements.slot].resident();
     };
     const bool same_types = product.a.elements.type == product.b.elements.type;
     const bool turn = resident(product.a) && !resident(product.b);

@@ -70,10 +70,10 @@ class GroupedDecoder {
   absl::StatusOr<View> Temporary(DataType type, int64_t rows, int64_t cols, int64_t batch = 1) {
     ABSL_ASSIGN_OR_RETURN(const Layout layout,
                           MakeLayout({type, batch, rows, cols}, {}, field_ / "a"));
-    return decoder_.program().AddTemporary(layout);
+    return decoder_.flow().AddTemporary(layout);
   }
   View Indices(int64_t rows, int64_t cols) {
-    return decoder_.program().AddTemporary(Layout::RowMajor(DataType::kI64, rows, cols));
+    return decoder_.flow().AddTemporary(Layout::RowMajor(DataType::kI64, rows, cols));
   }
 
   absl::StatusOr<Operand> ReadFactor(const v1::Matrix& matrix, const Field& field, Turn turn) {
@@ -139,11 +139,10 @@ class GroupedDecoder {
 
   // Makes `fault_`, through which the device reports that `field` has what `problem` says.
   void CheckOnDevice(const Field& field, std::string_view problem) {
-    fault_ = decoder_.Counter(DataType::kI64, nullptr);
-    decoder_.program().checks.push_back(
-        {fault_.slot, absl::StrCat(field, " has ", problem,
-                                   "; this op stored nothing, but other ops may have written their "
-                                   "destinations")});
+    fault_ = decoder_.Check(DataType::kI64,
+                            absl::StrCat(field, " has ", problem,
+                                         "; this op stored nothing, but other ops may have written "
+                                         "their destinations"));
   }
 
   absl::StatusOr<View> WriteResult(int64_t rows) {
@@ -168,7 +167,7 @@ class GroupedDecoder {
       decoder_.Emit(ops::GroupOffsets<View>{m(), sizes, offsets, fault_});
       return offsets;
     }
-    std::vector<int64_t> offsets = {0};
+    std::vector<int64_t>& offsets = known_offsets_ = {0};
     for (int64_t group = 0; group < groups_; ++group) {
       const int64_t size = IntegerAt(*bytes, sizes, 0, group);
       if (size < 0 || size > m() - offsets.back()) {
@@ -180,8 +179,8 @@ class GroupedDecoder {
     const Layout layout = Layout::RowMajor(DataType::kI64, 1, groups_ + 1);
     const std::string_view contents(reinterpret_cast<const char*>(offsets.data()),
                                     layout.SpanBytes());
-    return decoder_.program().Add(
-        layout, {.bytes = layout.SpanBytes(), .upload = true, .contents = absl::Cord(contents)});
+    return decoder_.flow().Add(
+        layout, {.bytes = layout.SpanBytes(), .input = decoder_.AddConstant(absl::Cord(contents))});
   }
 
   absl::Status DecodeSizes() {
@@ -196,7 +195,8 @@ class GroupedDecoder {
     ABSL_ASSIGN_OR_RETURN(const View offsets, OffsetsOf(sizes, field));
     ABSL_ASSIGN_OR_RETURN(const View d, WriteResult(m()));
     if (!SettleWithoutProducts(d, m()))
-      decoder_.Emit(GroupedGemm{{accumulator_, a_, offsets, fault_, d}, std::move(experts_)});
+      decoder_.Emit(GroupedGemm{
+          {accumulator_, a_, offsets, fault_, d}, std::move(experts_), std::move(known_offsets_)});
     return absl::OkStatus();
   }
 
@@ -260,7 +260,7 @@ class GroupedDecoder {
     if (a.recipe == Recipe::kBlock2d) a.recipe = Recipe::kBlock1d;
     a.columnwise = a.swizzled = false;
     // Tensor cores take 1 x 128 scales with their lines adjacent.
-    a.scales = decoder_.program().AddTemporary(
+    a.scales = decoder_.flow().AddTemporary(
         a.recipe == Recipe::kBlock1d
             ? Layout::ColumnMajor(scales.type, RoundUp(picks, 4), scales.cols)
             : Layout::RowMajor(scales.type, picks, scales.cols));
@@ -318,6 +318,7 @@ class GroupedDecoder {
 
   Operand a_;
   std::vector<ops::Experts<View>> experts_;
+  std::vector<int64_t> known_offsets_;
   int64_t groups_ = 0;
   int64_t n_ = 0;
   DataType type_ = DataType::kF32;  // Of D.

@@ -63,9 +63,9 @@ absl::StatusOr<View> ReadGivenScale(Decoder& decoder, const Operand& result,
   return Broadcast(scale, batch, scale.rows, scale.cols);
 }
 
-View AddAmax(Program& program, Recipe recipe, const View& lines_by_depth, std::vector<Op>& ops) {
+View AddAmax(Dataflow& flow, Recipe recipe, const View& lines_by_depth, std::vector<Op>& ops) {
   const ScaleShape shape = ScaleShapeOf(recipe, lines_by_depth.rows, lines_by_depth.cols);
-  const View amax = program.AddTemporary(
+  const View amax = flow.AddTemporary(
       Layout::RowMajor(DataType::kF32, shape.lines, shape.blocks, lines_by_depth.batch));
   if (!amax.empty()) ops.emplace_back(ops::Amax<View>{recipe, lines_by_depth, amax});
   return amax;
@@ -100,7 +100,7 @@ absl::Status DecodeQuantization(Decoder& decoder, const View& input, const Quant
 
   const Recipe grouping = recipe == Recipe::kNvfp4 ? Recipe::kPerTensor : recipe;
   if (!op.given && (!HasBlocks(grouping) || grouping == Recipe::kBlock2d)) {
-    op.amax = AddAmax(decoder.program(), grouping, LikeData(input, natural.columnwise), ops);
+    op.amax = AddAmax(decoder.flow(), grouping, LikeData(input, natural.columnwise), ops);
   }
   if (wanted.amax) {
     const Field field = wanted.field / "amax";
@@ -109,7 +109,7 @@ absl::Status DecodeQuantization(Decoder& decoder, const View& input, const Quant
       return Invalid(field / "type", "is ", NameOf(type), "; it must be f32");
     const View amax = op.amax && grouping == Recipe::kPerTensor
                           ? op.amax
-                          : AddAmax(decoder.program(), Recipe::kPerTensor, input, ops);
+                          : AddAmax(decoder.flow(), Recipe::kPerTensor, input, ops);
     ABSL_ASSIGN_OR_RETURN(const View copy,
                           decoder.Write(*wanted.amax, field, Layout(amax), *wanted.amax_reply));
     if (input.batch > 0) ops.emplace_back(ops::Convert<View>{{amax}, copy});

@@ -250,14 +250,14 @@ class MoveDecoder {
     ABSL_ASSIGN_OR_RETURN(const View output,
                           Write(group.output(), field / "output", {.rows = 1, .cols = bytes}, true,
                                 reply, Access::kUpdate));
-    const View fault = decoder_.Counter(DataType::kI32, nullptr);
-    decoder_.program().checks.push_back(
-        {fault.slot, absl::StrCat(field,
-                                  " has member sizes that are negative, add up to more than its "
-                                  "rows or cols, or need more than its ",
-                                  input.cols,
-                                  " scales; this op stored nothing, but other ops may have written "
-                                  "their destinations")});
+    const View fault = decoder_.Check(
+        DataType::kI32,
+        absl::StrCat(field,
+                     " has member sizes that are negative, add up to more than its rows or cols, "
+                     "or need more than its ",
+                     input.cols,
+                     " scales; this op stored nothing, but other ops may have written their "
+                     "destinations"));
     decoder_.Emit(ops::ScaleGroup<View>{move(), input_.recipe, input_.columnwise, group.count(),
                                         rows.extent, cols.extent, rows.varying, cols.varying, input,
                                         output, inexact_, fault});
@@ -309,8 +309,8 @@ absl::Status Decode(Decoder& decoder, const v1::BlockScalesToMxfp8Request& reque
     return Invalid(field / "recipe", "is ", v1::Recipe_Name(request.recipe()),
                    "; it must be RECIPE_BLOCK_1D or RECIPE_BLOCK_2D");
   }
-  const View inexact = decoder.Counter(
-      DataType::kI64, [&response](int64_t count) { response.set_inexact_scales(count); });
+  const View inexact =
+      decoder.Counter(response, v1::BlockScalesToMxfp8Response::kInexactScalesFieldNumber);
   const ScaleMove move =
       input.recipe == Recipe::kBlock1d ? ScaleMove::kBlock1dToMxfp8 : ScaleMove::kBlock2dToMxfp8;
   return MoveDecoder(decoder, move, input, inexact)

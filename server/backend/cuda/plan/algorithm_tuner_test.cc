@@ -10,14 +10,18 @@ namespace {
 constexpr LtShape kShape = {.m = 512, .n = 512, .k = 512, .batch = 1};
 
 // Uses a shape until it has settled, with candidate i taking `seconds[i]`, and returns the choice.
-uint64_t Settle(const std::vector<double>& seconds) {
+// Candidate `wrong` disagrees with the usual one.
+uint64_t Settle(const std::vector<double>& seconds, uint64_t wrong = 99) {
   AlgorithmTuner tuner;
   auto choose = [&] {
-    return tuner.Choose(kShape, {0}, [&] {
+    const AlgorithmTuner::Choice choice = tuner.Choose(kShape, {0});
+    if (choice.wants_candidates) {
       std::vector<LtAlgorithm> candidates(seconds.size());
       for (size_t i = 0; i < seconds.size(); ++i) candidates[i] = {i};
-      return candidates;
-    });
+      tuner.Offer(kShape, candidates, [&](const LtAlgorithm& one) { return one[0] != wrong; });
+    }
+    EXPECT_NE(choice.algorithm[0], wrong);
+    return choice;
   };
   for (int use = 0; use < AlgorithmTuner::UsesToSettle(0x1p27); ++use) {
     const AlgorithmTuner::Choice choice = choose();
@@ -30,6 +34,8 @@ uint64_t Settle(const std::vector<double>& seconds) {
   }
   const AlgorithmTuner::Choice last = choose();
   EXPECT_FALSE(last.trial);
+  EXPECT_EQ(tuner.Peek(kShape, {0}).algorithm, last.algorithm);
+  EXPECT_EQ(tuner.Peek(kShape, {0}).uses_left, AlgorithmTuner::kForEver);
   return last.algorithm[0];
 }
 
@@ -42,6 +48,19 @@ TEST(AlgorithmTunerTest, KeepsTheUsualOneUnlessAnotherIsClearlyFaster) {
   EXPECT_EQ(Settle({1, 0.995, 3}), 0);
   EXPECT_EQ(Settle({1}), 0);
   EXPECT_EQ(Settle({}), 0);
+}
+
+TEST(AlgorithmTunerTest, NeverUsesAnAlgorithmThatDisagrees) {
+  EXPECT_EQ(Settle({1, 0.1, 0.9}, /*wrong=*/1), 2);
+}
+
+TEST(AlgorithmTunerTest, CountsReplaysTowardsTheTrials) {
+  AlgorithmTuner tuner;
+  tuner.CountUses(kShape, 1000);
+  EXPECT_EQ(tuner.Peek(kShape, {0}).uses_left, 23);
+  tuner.CountUses(kShape, 1000);
+  EXPECT_EQ(tuner.Peek(kShape, {0}).uses_left, 0);
+  EXPECT_TRUE(tuner.Choose(kShape, {0}).wants_candidates);
 }
 
 TEST(AlgorithmTunerTest, LeavesEpiloguesAlone) {

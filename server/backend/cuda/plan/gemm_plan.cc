@@ -71,13 +71,14 @@ std::optional<std::array<Gemm, 2>> Halves(const Arithmetic& arithmetic, Product 
 // Whether a step would keep the GPU for more than about a tenth of a second. A program can be
 // cancelled, and is seen to be alive, only between steps.
 bool RunsLong(const Op& op, const Launch& launch) {
-  const std::optional<GemmWork> work = GemmWorkOf(op);
+  const std::optional<GemmWork> work = GemmWorkOf(op, kGeneralTile);
   if (!work) return false;
   if (launch.kernel == Launch::Kernel::kOurs) return work->flops > 0.5e12;
   return work->flops > (BitsOf(work->a) <= 16 ? 70e12 : 5e12);
 }
 
 void PlanProduct(PlanBuilder& plan, const Arithmetic& arithmetic, const Product& given) {
+  if (plan.Stopped()) return;
   const Product product = Folded(arithmetic, given);
   const PlanBuilder::Mark mark = plan.mark();
   if (std::ranges::none_of(kFamilies,
@@ -112,7 +113,7 @@ void PlanGemm(PlanBuilder& plan, const Gemm& gemm) {
   if (gemm.products.size() == 1) return PlanProduct(plan, gemm.arithmetic, gemm.products[0]);
   const PlanBuilder::Mark mark = plan.mark();
   if (!PlanTinyList(plan, gemm) && !PlanWithCublasBatched(plan, gemm)) PlanUnequalList(plan, gemm);
-  if (!plan.AnySince(mark, RunsLong)) return;
+  if (plan.Stopped() || !plan.AnySince(mark, RunsLong)) return;
   plan.Rewind(mark);
   const auto middle = gemm.products.begin() + std::ssize(gemm.products) / 2;
   PlanGemm(plan, {gemm.arithmetic, {gemm.products.begin(), middle}});

@@ -2,7 +2,6 @@
 // list of ordinary products; else that kernel on operands that are first decoded or realigned; else
 // the general kernel.
 #include <algorithm>
-#include <cstring>
 
 #include "gemmd/kernels/grouped_gemm.h"
 #include "server/backend/cuda/plan/lt_method.h"
@@ -70,16 +69,12 @@ bool PlanDecoded(PlanBuilder& plan, GroupedGemm gemm) {
 
 bool PlanAsList(PlanBuilder& plan, const GroupedGemm& gemm) {
   const ops::GroupedRows<View>& rows = gemm.rows;
-  const Slot& slot = plan.slot(rows.offsets);
+  const std::vector<int64_t>& offsets = gemm.known_offsets;
   const Operand& a = rows.a;
   const bool cuts_anywhere =
       IsUniform(a.recipe) || (!a.columnwise && !a.swizzled && LineShift(a.recipe) == 0);
   const bool whole_bytes = a.elements.type != DataType::kF4E2M1 || a.elements.row_stride % 2 == 0;
-  if (rows.skip || !slot.upload || slot.memory || !cuts_anywhere || !whole_bytes) return false;
-  std::vector<int64_t> offsets(rows.offsets.cols);
-  const std::string bytes(slot.contents.Subcord(rows.offsets.offset, rows.offsets.SpanBytes()));
-  std::memcpy(offsets.data(), bytes.data(), bytes.size());
-
+  if (rows.skip || offsets.empty() || !cuts_anywhere || !whole_bytes) return false;
   Gemm list = {{.accumulator = rows.accumulator}};
   const Range cols = {0, rows.d.cols};
   size_t group = 0;

@@ -1,6 +1,7 @@
 // Plans around cuBLAS: [repack or decode A and B] -> the product -> [finish or copy D].
 #include <algorithm>
 
+#include "server/backend/cuda/plan/algorithm_tuner.h"
 #include "server/backend/cuda/plan/lt_method.h"
 #include "server/backend/cuda/plan/plan_builder.h"
 
@@ -84,10 +85,11 @@ class Attempt {
         product_.work() * product_.batch() < kSmallWork && product_.k() <= kSmallDepth;
     if (small && (ending != Ending::kFused || plan_.StepsSince(mark) > 0)) return false;
     const std::optional<LtShape> shape = ShapeForLt(arithmetic, call);
-    const std::optional<LtAlgorithm> algorithm = shape ? plan_.oracle().Find(*shape) : std::nullopt;
+    const std::optional<LtAlgorithm> algorithm = shape ? plan_.AlgorithmFor(*shape) : std::nullopt;
     if (!algorithm) return false;
-    plan_.Emit(Gemm{arithmetic, {call}}, {Launch::Kernel::kCublasLt, *shape, *algorithm,
-                                          /*tunable=*/!plan_.reproducible()});
+    plan_.Emit(Gemm{arithmetic, {call}},
+               {Launch::Kernel::kCublasLt, *shape, *algorithm,
+                /*tunable=*/!plan_.reproducible() && AlgorithmTuner::Suits(*shape)});
 
     const View sums = Slice(call.results.d, {0, product_.m()}, {0, product_.n()});
     if (ending == Ending::kCopied) plan_.Emit(ops::Convert<View>{{sums}, wanted.d});
@@ -225,7 +227,7 @@ bool PlanWithMethod(PlanBuilder& plan, const Arithmetic& arithmetic, const Produ
     using enum Attempt::Ending;
     return attempt.Try(kFused) || attempt.Try(kCopied) || attempt.Try(kEpilogue);
   }
-  if (product.work() < kLeastWorkPerLaunch) return false;
+  if (product.work() < kLeastWorkPerLaunch || product.batch() > kMostMembersApart) return false;
   const PlanBuilder::Mark mark = plan.mark();
   for (int64_t i = 0; i < product.batch(); ++i) {
     auto member = [i](const View& view, Access) { return Member(view, i); };
@@ -268,7 +270,11 @@ bool PlanWithCublasBatched(PlanBuilder& plan, const Gemm& gemm) {
     if (common.value_or(*shape) != *shape) return false;
     common = shape;
   }
-  plan.Emit(std::move(call), {Launch::Kernel::kCublasBatched, *common});
+  common->batch = std::ssize(call.products);
+  common->by_address = true;
+  const std::optional<LtAlgorithm> algorithm = plan.AlgorithmFor(*common);
+  if (!algorithm) return false;
+  plan.Emit(std::move(call), {Launch::Kernel::kCublasBatched, *common, *algorithm});
   return true;
 }
 

@@ -86,11 +86,8 @@ bool TakeEpilogue(const ops::Arithmetic<View>& arithmetic, const Product& produc
 
 std::optional<int64_t> ColumnMajorLd(const Layout& layout) {
   const int64_t ld = layout.cols > 1 ? layout.col_stride : layout.rows;
-  // Hopper's kernels go wrong once a column is more than 2^31 bytes from the next.
-  if ((layout.rows > 1 && layout.row_stride != 1) || ld < layout.rows ||
-      BytesOf(layout.type, ld) > kInt32Max) {
+  if ((layout.rows > 1 && layout.row_stride != 1) || ld < layout.rows || ld > kInt32Max)
     return std::nullopt;
-  }
   return ld;
 }
 
@@ -116,7 +113,8 @@ std::optional<LtShape> ShapeForLt(const ops::Arithmetic<View>& arithmetic, const
                    .activation = arithmetic.activation,
                    .recipe_a = product.a.recipe,
                    .recipe_b = product.b.recipe,
-                   .scalars_on_device = static_cast<bool>(arithmetic.alpha.matrix)};
+                   .scalars_on_device = static_cast<bool>(arithmetic.alpha.matrix),
+                   .adds_in_place = AddsInItsStore(arithmetic, product)};
   if (a.type != DataType::kF32 && a.type != DataType::kC64) shape.precision = Precision::kFull;
   if (shape.k == 0 || std::max({shape.m, shape.n, shape.k, shape.batch}) > kInt32Max ||
       !TypesAreListed(a.type, b.type, product.results.d.type, arithmetic.accumulator) ||
@@ -125,18 +123,7 @@ std::optional<LtShape> ShapeForLt(const ops::Arithmetic<View>& arithmetic, const
       !TakeAsIs(product.results.d, shape.d) || !TakeEpilogue(arithmetic, product, shape)) {
     return std::nullopt;
   }
-  // The library cannot be trusted to refuse misaligned narrow operands.
-  const int64_t alignment = std::min(
-      {shape.a.alignment, shape.b.alignment, shape.d.alignment, shape.c ? shape.c.alignment : 256});
-  if (BitsOf(a.type) == 8 && alignment < 16) return std::nullopt;
   if (a.type == DataType::kI8 && shape.k >= kSafeInt8Depth) return std::nullopt;
-  // Its kernels for misaligned operands and for vectors store the product and finish it in a second
-  // pass, which rounds a 16-bit result twice.
-  const bool finishes = shape.bias || shape.activation != Activation::kNone;
-  if (finishes && BitsOf(shape.d.data_type()) == 16 &&
-      (alignment < 16 || shape.m == 1 || shape.n == 1))
-    return std::nullopt;
-  if (AddsInItsStore(arithmetic, product)) return std::nullopt;
   return shape;
 }
 

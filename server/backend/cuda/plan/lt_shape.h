@@ -7,7 +7,7 @@
 #include <string_view>
 #include <type_traits>
 
-#include "server/program/program.h"
+#include "server/program/dataflow.h"
 
 namespace gemmd::server {
 
@@ -39,7 +39,8 @@ struct LtShape {
   Recipe recipe_a{};
   Recipe recipe_b{};
   bool scalars_on_device = false;
-  std::array<char, 2> unused = {};
+  bool adds_in_place = false;  // See AddsInItsStore.
+  bool by_address = false;     // The members of the batch are given by arrays of addresses.
 
   bool operator==(const LtShape&) const = default;
 
@@ -70,8 +71,8 @@ bool IsVectorAligned(const View& view);
 // They do not if beta is on the device.
 bool AddsInItsStore(const ops::Arithmetic<View>& arithmetic, const Product& product);
 
-// The product as one call, with D column-major; nothing if that would change its meaning or meet a
-// known defect of the library. Scales must be in the very layouts that cuBLASLt reads, and
+// The product as one call, with D column-major; nothing if that would change its meaning or the
+// manual does not allow it. Scales must be in the very layouts that cuBLASLt reads, and
 // coefficients either both numbers or both F32 matrices.
 std::optional<LtShape> ShapeForLt(const ops::Arithmetic<View>& arithmetic, const Product& product);
 

@@ -90,7 +90,7 @@ bool PlanFewRows(PlanBuilder& plan, const Arithmetic& arithmetic, const Product&
 
 bool PlanSplit(PlanBuilder& plan, const Arithmetic& arithmetic, const Product& product) {
   if (arithmetic.precision != Precision::kSplit || plan.gpu().capability != 90 ||
-      product.m() * product.n() < kLeastSplitResult ||
+      product.batch() > kMostMembersApart || product.m() * product.n() < kLeastSplitResult ||
       std::min({product.m(), product.n(), product.k()}) < kLeastSplitSide)
     return false;
   for (int64_t i = 0; i < product.batch(); ++i) {

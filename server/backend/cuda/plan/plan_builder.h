@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "server/backend/cuda/plan/planner.h"
+#include "server/base/errors.h"
 #include "server/program/arena.h"
 
 namespace gemmd::server {
@@ -19,34 +20,49 @@ class PlanBuilder {
     size_t slots;
   };
 
-  PlanBuilder(Program& program, const GpuTraits& gpu, LtOracle& oracle)
-      : program_(program), gpu_(gpu), oracle_(oracle) {}
+  PlanBuilder(Dataflow& flow, const GpuTraits& gpu, LtOracle& oracle, Interrupt interrupt,
+              int64_t most_steps)
+      : flow_(flow), gpu_(gpu), oracle_(oracle), interrupt_(interrupt), most_steps_(most_steps) {}
 
-  bool reproducible() const { return program_.reproducible; }
+  bool reproducible() const { return flow_.reproducible; }
   const GpuTraits& gpu() const { return gpu_; }
-  LtOracle& oracle() const { return oracle_; }
-  const Slot& slot(const View& view) const { return program_.slots[view.slot]; }
+  const Slot& slot(const View& view) const { return flow_.slots[view.slot]; }
+
+  // How cuBLASLt runs the shape, if it can and gets it right.
+  std::optional<LtAlgorithm> AlgorithmFor(const LtShape& shape) const {
+    return AnyStrikes(gpu_.defects, shape) ? std::nullopt : oracle_.Find(shape);
+  }
+
+  // Whether planning has been interrupted or has gone too far. Whatever is emitted from then on
+  // will be thrown away, so every loop and recursion over a request's parts asks.
+  bool Stopped() {
+    if (stopped_.ok() && std::ssize(launches_) > most_steps_) {
+      stopped_ = Error(Reason::kLimitExceeded, "the request would take over ", most_steps_,
+                       " launches; split it");
+    }
+    if (stopped_.ok() && ++looks_ % kLooksPerInterrupt == 0) stopped_ = interrupt_();
+    return !stopped_.ok();
+  }
 
   void set_origin(int origin) { origin_ = origin; }
   void Emit(Op op, const Launch& launch = {}) {
-    program_.steps.push_back({std::move(op), origin_});
+    flow_.steps.push_back({std::move(op), origin_});
     launches_.push_back(launch);
   }
 
-  View Temporary(const Layout& layout) { return program_.AddTemporary(layout); }
+  View Temporary(const Layout& layout) { return flow_.AddTemporary(layout); }
   // A 1 x 1 matrix that holds `bits`.
   template <typename Bits>
   View Constant(DataType type, Bits bits) {
-    const std::string_view bytes(reinterpret_cast<const char*>(&bits), sizeof(bits));
-    return program_.Add({type, 1, 1, 1},
-                        {.bytes = sizeof(bits), .upload = true, .contents = absl::Cord(bytes)});
+    const std::string bytes(reinterpret_cast<const char*>(&bits), sizeof(bits));
+    return flow_.Add({type, 1, 1, 1}, {.bytes = sizeof(bits), .constant = bytes});
   }
 
-  Mark mark() const { return {launches_.size(), program_.slots.size()}; }
+  Mark mark() const { return {launches_.size(), flow_.slots.size()}; }
   size_t StepsSince(Mark mark) const { return launches_.size() - mark.steps; }
   int64_t BytesSince(Mark mark) const {
     int64_t bytes = 0;
-    for (size_t i = mark.slots; i < program_.slots.size(); ++i) bytes += program_.slots[i].bytes;
+    for (size_t i = mark.slots; i < flow_.slots.size(); ++i) bytes += flow_.slots[i].bytes;
     for (size_t i = mark.steps; i < launches_.size(); ++i) bytes += launches_[i].workspace_bytes;
     return bytes;
   }
@@ -54,28 +70,42 @@ class PlanBuilder {
   template <typename Test>
   bool AnySince(Mark mark, Test test) const {
     for (size_t i = mark.steps; i < launches_.size(); ++i) {
-      if (test(program_.steps[i].op, launches_[i])) return true;
+      if (test(flow_.steps[i].op, launches_[i])) return true;
     }
     return false;
   }
   void Rewind(Mark mark) {
-    program_.steps.resize(mark.steps);
+    flow_.steps.resize(mark.steps);
     launches_.resize(mark.steps);
-    program_.slots.resize(mark.slots);
+    flow_.slots.resize(mark.slots);
   }
 
-  std::vector<Launch> TakeLaunches() { return std::move(launches_); }
+  absl::StatusOr<std::vector<Launch>> TakeLaunches() {
+    if (!stopped_.ok()) return stopped_;
+    return std::move(launches_);
+  }
 
  private:
-  Program& program_;
+  static constexpr int kLooksPerInterrupt = 64;
+
+  Dataflow& flow_;
   const GpuTraits& gpu_;
   LtOracle& oracle_;
+  const Interrupt interrupt_;
+  const int64_t most_steps_;
+  absl::Status stopped_;
+  int64_t looks_ = 0;
   std::vector<Launch> launches_;
   int origin_ = 0;
 };
 
 // A product whose decoded operands and bare sums would take more is done in parts.
 inline constexpr int64_t kMostScratchBytes = int64_t{2} << 30;
+
+// Some families take a launch for each member of a batch. They decline a longer one.
+inline constexpr int64_t kMostMembersApart = 4096;
+// The side of the tiles that the general product works in.
+inline constexpr int64_t kGeneralTile = 64;
 
 // As the argument of an op's Map, gives its views addresses that are aligned as the real ones will
 // be, for asking a kernel whether it takes them.

@@ -8,6 +8,13 @@
 namespace gemmd::server {
 namespace {
 
+// A plan takes host memory, so it may not be out of all proportion to its request.
+constexpr int64_t kSpareSteps = 1 << 16;
+constexpr int64_t kStepsPerPart = 16;
+
+constexpr double kGeneralFlops = 10e12;
+constexpr double kSecondsPerTerm = 20e-9;
+
 // A long row is searched in segments of at least this length, until the GPU is busy.
 constexpr int64_t kLeastSegment = 16384;
 
@@ -41,16 +48,60 @@ void PlanOp(PlanBuilder& plan, Op op) {
   }
 }
 
-std::vector<Launch> Plan(Program& program, const GpuTraits& gpu, LtOracle& oracle) {
-  TileSearches(program);
-  const bool any_shared = std::ranges::any_of(
-      program.slots, [](const Slot& slot) { return slot.memory && slot.memory->on_host(); });
-  PlanBuilder plan(program, gpu, oracle);
-  for (Step& step : std::exchange(program.steps, {})) {
+absl::StatusOr<std::vector<Launch>> Plan(Dataflow& flow, const GpuTraits& gpu, LtOracle& oracle,
+                                         Interrupt interrupt) {
+  TileSearches(flow);
+  int64_t parts = 0;
+  for (const Step& step : flow.steps) {
+    const auto* grouped = std::get_if<GroupedGemm>(&step.op);
+    parts += PartsOf(step.op) + (grouped != nullptr ? std::ssize(grouped->known_offsets) : 0);
+  }
+  const bool any_shared = std::ranges::any_of(flow.slots, &Slot::on_host);
+  PlanBuilder plan(flow, gpu, oracle, interrupt, kSpareSteps + kStepsPerPart * parts);
+  for (Step& step : std::exchange(flow.steps, {})) {
+    if (plan.Stopped()) break;
     plan.set_origin(step.origin);
     (any_shared ? PlanOnCopies : PlanOp)(plan, std::move(step.op));
   }
   return plan.TakeLaunches();
+}
+
+std::string_view FamilyOf(const Op& op, const Launch& launch) {
+  using enum Launch::Kernel;
+  switch (launch.kernel) {
+    case kOurs:
+      break;
+    case kCopy:
+      return "copy";
+    case kCublasLt:
+      return "cublaslt";
+    case kCublasBatched:
+      return "cublas_batched";
+    case kTiny:
+      return "tiny_gemm";
+    case kMixed:
+      return "mixed_gemm";
+    case kFewRows:
+      return "few_rows_gemm";
+    case kSplit:
+      return "split_gemm";
+    case kGrouped:
+      return "grouped_gemm";
+  }
+  return NameOf(op);
+}
+
+// The kernel has no tensor cores, works in whole tiles, and one block walks a tile's whole k.
+double LeastSecondsOf(const Op& op, const Launch& launch) {
+  const std::optional<GemmWork> work = GemmWorkOf(op, kGeneralTile);
+  if (!work || launch.kernel != Launch::Kernel::kOurs) return 0;
+  int64_t depth = 0;
+  if (const auto* grouped = std::get_if<GroupedGemm>(&op)) {
+    depth = grouped->rows.a.elements.cols;
+  } else {
+    depth = std::ranges::max(std::get<Gemm>(op).products, {}, &Product::k).k();
+  }
+  return std::max(work->flops / kGeneralFlops, static_cast<double>(depth) * kSecondsPerTerm);
 }
 
 }  // namespace gemmd::server

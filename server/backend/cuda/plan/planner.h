@@ -4,14 +4,18 @@
 #include <cstdint>
 #include <vector>
 
-#include "server/backend/cuda/plan/lt_shape.h"
-#include "server/program/program.h"
+#include <absl/status/statusor.h>
+
+#include "server/backend/cuda/plan/library_defects.h"
+#include "server/base/interrupt.h"
+#include "server/program/dataflow.h"
 
 namespace gemmd::server {
 
 struct GpuTraits {
   int capability = 0;  // 90 for compute capability 9.0.
   int multiprocessors = 0;
+  LibraryDefects defects;  // Of the cuBLAS that is loaded, on this GPU.
 };
 
 // What runs one step.
@@ -20,7 +24,7 @@ struct Launch {
     kOurs,           // The op's own kernel; for a Gemm or GroupedGemm, the general one.
     kCopy,           // A Convert of plain bytes, for the copy engine.
     kCublasLt,       // A Gemm of one product.
-    kCublasBatched,  // A Gemm whose products all have `shape`.
+    kCublasBatched,  // A Gemm whose products are the members of `shape`.
     kTiny,           // A Gemm of one product, or of several that differ only in their places.
     kMixed,          // A Gemm of any number of products.
     kFewRows,        // A Gemm of one product.
@@ -45,6 +49,14 @@ struct Launch {
 
 // Rewrites the steps so that each is one launch, adding the slots that they need, and returns a
 // Launch for each. The result is still a program that any backend could run, with the same meaning.
-std::vector<Launch> Plan(Program& program, const GpuTraits& gpu, LtOracle& oracle);
+absl::StatusOr<std::vector<Launch>> Plan(Dataflow& flow, const GpuTraits& gpu, LtOracle& oracle,
+                                         Interrupt interrupt = NeverInterrupt);
+
+// What statistics and metrics call the launch.
+std::string_view FamilyOf(const Op& op, const Launch& launch);
+
+// How long a launch of the general product takes at least, which can be far longer than its work
+// suggests. 0 for any other launch.
+double LeastSecondsOf(const Op& op, const Launch& launch);
 
 }  // namespace gemmd::server

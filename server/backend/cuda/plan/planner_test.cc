@@ -8,6 +8,7 @@
 #include <gtest/gtest.h>
 
 #include "gemmd/scale_ops.h"
+#include "server/base/errors.h"
 #include "tests/planned/picky_oracle.h"
 
 namespace gemmd::server {
@@ -27,26 +28,26 @@ struct Problem {
   Precision precision = Precision::kFull;
 };
 
-constexpr GpuTraits kAmpere = {.capability = 80, .multiprocessors = 108};
+const GpuTraits kAmpere = {.capability = 80, .multiprocessors = 108};
 
-Operand Lines(Program& program, DataType type, Recipe recipe, int64_t lines, int64_t k,
+Operand Lines(Dataflow& flow, DataType type, Recipe recipe, int64_t lines, int64_t k,
               int64_t batch = 1) {
-  Operand operand = {program.AddTemporary(Layout::RowMajor(type, lines, k, batch)), recipe};
+  Operand operand = {flow.AddTemporary(Layout::RowMajor(type, lines, k, batch)), recipe};
   if (operand.quantized()) {
     Layout scales = ops::PaddedCompactLayout(recipe, false, ScaleShapeOf(recipe, lines, k));
     scales.batch = batch;
-    operand.scales = program.AddTemporary(scales);
+    operand.scales = flow.AddTemporary(scales);
   }
   return operand;
 }
 
-std::string PlanOf(Program& program, Op op, const GpuTraits& gpu) {
-  program.steps.push_back({std::move(op)});
+std::string PlanOf(Dataflow& flow, Op op, const GpuTraits& gpu) {
+  flow.steps.push_back({std::move(op)});
   PickyOracle oracle;
-  const std::vector<Launch> launches = Plan(program, gpu, oracle);
+  const std::vector<Launch> launches = Plan(flow, gpu, oracle).value();
   std::vector<std::string_view> names;
   for (size_t i = 0; i < launches.size(); ++i) {
-    const Op& step = program.steps[i].op;
+    const Op& step = flow.steps[i].op;
     constexpr std::string_view kKernels[] = {"general", "copy",     "lt",    "batched", "tiny",
                                              "mixed",   "few_rows", "split", "grouped"};
     names.push_back(std::holds_alternative<ops::Convert<View>>(step) ? "convert"
@@ -58,43 +59,40 @@ std::string PlanOf(Program& program, Op op, const GpuTraits& gpu) {
 }
 
 std::string PlanOf(const Problem& problem, const GpuTraits& gpu = kHopper) {
-  Program program;
+  Dataflow flow;
   Gemm gemm = {{.accumulator = ops::AccumulatorFor({problem.result}),
                 .activation = problem.activation,
                 .precision = problem.precision}};
   for (int i = 0; i < problem.count; ++i) {
     const int64_t n = problem.side + i * problem.growth;
-    const auto operand = [&] { return Lines(program, problem.operands, problem.recipe, n, n); };
+    const auto operand = [&] { return Lines(flow, problem.operands, problem.recipe, n, n); };
     gemm.products.push_back({operand(),
                              problem.b_along_k ? Transposed(operand()) : operand(),
-                             {.d = program.AddTemporary(Layout::RowMajor(problem.result, n, n))}});
+                             {.d = flow.AddTemporary(Layout::RowMajor(problem.result, n, n))}});
   }
-  return PlanOf(program, gemm, gpu);
+  return PlanOf(flow, gemm, gpu);
 }
 
 // BF16 rows against NVFP4 weights.
 std::string PlanOfRows(int64_t m, bool weights_on_left, const GpuTraits& gpu = kHopper) {
-  Program program;
-  const Product product = {Lines(program, kBF16, Recipe::kNone, m, 4096),
-                           Transposed(Lines(program, kF4E2M1, Recipe::kNvfp4, 4096, 4096)),
-                           {.d = program.AddTemporary(Layout::RowMajor(kBF16, m, 4096))}};
-  return PlanOf(program, Gemm{{}, {weights_on_left ? product.Transposed() : product}}, gpu);
+  Dataflow flow;
+  const Product product = {Lines(flow, kBF16, Recipe::kNone, m, 4096),
+                           Transposed(Lines(flow, kF4E2M1, Recipe::kNvfp4, 4096, 4096)),
+                           {.d = flow.AddTemporary(Layout::RowMajor(kBF16, m, 4096))}};
+  return PlanOf(flow, Gemm{{}, {weights_on_left ? product.Transposed() : product}}, gpu);
 }
 
 // Two groups of 300 and 212 rows.
 std::string PlanOfGroups(DataType rows, DataType weights, Recipe recipe, bool sizes_inline,
                          const GpuTraits& gpu = kHopper) {
-  Program program;
-  const std::array<int64_t, 3> offsets = {0, 300, 512};
-  const std::string_view bytes(reinterpret_cast<const char*>(offsets.data()), sizeof(offsets));
+  Dataflow flow;
   const GroupedGemm gemm = {
-      {.a = Lines(program, rows, IsFp8(rows) ? Recipe::kBlock1d : Recipe::kNone, 512, 1024),
-       .offsets = program.Add(
-           Layout::RowMajor(kI64, 1, 3),
-           {.bytes = sizeof(offsets), .upload = sizes_inline, .contents = absl::Cord(bytes)}),
-       .d = program.AddTemporary(Layout::RowMajor(kF32, 512, 1024))},
-      {{Transposed(Lines(program, weights, recipe, 1024, 1024, 2))}}};
-  return PlanOf(program, gemm, gpu);
+      {.a = Lines(flow, rows, IsFp8(rows) ? Recipe::kBlock1d : Recipe::kNone, 512, 1024),
+       .offsets = flow.AddTemporary(Layout::RowMajor(kI64, 1, 3)),
+       .d = flow.AddTemporary(Layout::RowMajor(kF32, 512, 1024))},
+      {{Transposed(Lines(flow, weights, recipe, 1024, 1024, 2))}},
+      sizes_inline ? std::vector<int64_t>{0, 300, 512} : std::vector<int64_t>()};
+  return PlanOf(flow, gemm, gpu);
 }
 
 TEST(PlannerTest, GivesCublasWhatItTakesAsItStands) {
@@ -164,18 +162,17 @@ TEST(PlannerTest, GivesGroupsToTheFastestKernelThatTakesThem) {
 
 TEST(PlannerTest, SendsALargeResultToSharedMemoryInPanels) {
   auto copies = [](int64_t m) {
-    Program program;
+    Dataflow flow;
     auto shared = [&](int64_t rows, int64_t cols) {
       const Layout layout = Layout::RowMajor(kF32, rows, cols);
-      return program.Add(layout,
-                         {.bytes = layout.SpanBytes(),
-                          .memory = std::make_shared<Memory>(nullptr, layout.SpanBytes(), true)});
+      return flow.Add(layout, {.bytes = layout.SpanBytes(), .buffer = 0, .on_host = true});
     };
-    program.steps.push_back(
+    flow.steps.push_back(
         {Gemm{{}, {{{shared(m, 512)}, {shared(512, 1024)}, {.d = shared(m, 1024)}}}}});
     PickyOracle oracle;
     std::string orders;
-    for (const Launch& launch : Plan(program, kHopper, oracle))
+    const std::vector<Launch> launches = Plan(flow, kHopper, oracle).value();
+    for (const Launch& launch : launches)
       orders +=
           launch.kernel == Launch::Kernel::kCopy ? "tsa"[static_cast<int>(launch.order)] : '*';
     return orders;
@@ -183,6 +180,36 @@ TEST(PlannerTest, SendsALargeResultToSharedMemoryInPanels) {
   // In turn, aside, and after all.
   EXPECT_EQ(copies(1024), "tt*t");
   EXPECT_EQ(copies(3072), "tt*st*st*a");
+}
+
+TEST(PlannerTest, StopsWhenItIsInterruptedOrThePlanOutgrowsItsRequest) {
+  // The members share their operands, so the request is small however many there are.
+  const auto plan = [](int64_t members, Interrupt interrupt) {
+    Dataflow flow;
+    const Operand side = BroadcastBatch(Lines(flow, kI32, Recipe::kNone, 1, 1 << 30), members);
+    const View d = flow.AddTemporary(Layout::RowMajor(kI32, 1, 1, members));
+    flow.steps.push_back({Gemm{{.accumulator = kI32}, {{side, Transposed(side), {.d = d}}}}});
+    PickyOracle oracle;
+    return Plan(flow, kHopper, oracle, interrupt).status();
+  };
+  EXPECT_TRUE(plan(1000, NeverInterrupt).ok());
+  EXPECT_TRUE(absl::IsCancelled(plan(1000, [] { return absl::CancelledError(); })));
+  EXPECT_EQ(ReasonOf(plan(1 << 30, NeverInterrupt)), Reason::kLimitExceeded);
+}
+
+TEST(LibraryDefectsTest, ApplyByGpuVersionAndAlgorithm) {
+  const auto strikes = [](int capability, int version, int64_t k, LtAlgorithmTraits algorithm) {
+    const LtShape::Matrix f16 = {static_cast<int64_t>(kF16), k, 0, 256};
+    return AnyStrikes(DefectsOf(capability, version), {64, 64, k, 1, f16, f16, {}, f16}, algorithm);
+  };
+  EXPECT_TRUE(strikes(90, 130100, 11528, {66, 30}));
+  EXPECT_FALSE(strikes(90, 130100, 11528, {66, 29}));
+  EXPECT_FALSE(strikes(90, 130100, 11520, {66, 30}));
+  EXPECT_FALSE(strikes(90, 130100, 11528, {21, 30}));
+  EXPECT_FALSE(strikes(90, 130800, 11528, {66, 30}));
+  EXPECT_FALSE(strikes(80, 130100, 11528, {66, 30}));
+  EXPECT_TRUE(strikes(100, 130800, 64, {66, 1}));
+  EXPECT_TRUE(strikes(90, 130800, 1 << 30, {}));
 }
 
 TEST(PlannerTest, CutsLongWorkIntoSteps) {

@@ -12,9 +12,7 @@ constexpr int64_t kLeastPanelBytes = 4 << 20;
 constexpr int64_t kMostPanels = 8;
 constexpr int64_t kPanelRows = 256;
 
-bool OnHost(const PlanBuilder& plan, const View& view) {
-  return view && plan.slot(view).memory && plan.slot(view).memory->on_host();
-}
+bool OnHost(const PlanBuilder& plan, const View& view) { return view && plan.slot(view).on_host; }
 
 void CopySpan(PlanBuilder& plan, const View& from, const View& to,
               Launch::Order order = Launch::Order::kInTurn) {

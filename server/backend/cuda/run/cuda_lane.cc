@@ -1,8 +1,11 @@
 #include "server/backend/cuda/run/cuda_lane.h"
 
+#include <cstring>
+
+#include <absl/time/clock.h>
 #include <nvtx3/nvtx3.hpp>
 
-#include "server/backend/cuda/run/launcher.h"
+#include "server/backend/reply_bytes.h"
 
 namespace gemmd::server {
 namespace {
@@ -15,16 +18,26 @@ constexpr double kSleepSeconds = 20e-3;
 // The lane lets the stream run dry before it holds more than this, so that long work can be
 // cancelled and is seen to advance.
 constexpr double kSliceSeconds = 50e-3;
+// Starting a launch this long is hidden behind the one before it, so a graph would gain nothing.
+constexpr double kLongLaunchSeconds = 250e-6;
+// Up to this, a graph holds the copies too. Larger ones overlap with filling and emptying the
+// staging memory.
+constexpr int64_t kMostCopiedInGraph = 512 << 10;
+
+bool GainsFromGraph(const CudaExecutable& executable) {
+  return executable.seconds() <= kSliceSeconds &&
+         executable.seconds() < kLongLaunchSeconds * std::ssize(executable.launches());
+}
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<CudaLane>> CudaLane::Create(Gpu& gpu, bool urgent) {
   std::unique_ptr<CudaLane> lane(new CudaLane(gpu));
-  ABSL_RETURN_IF_ERROR(CudaStatus(cudaSetDevice(gpu.device), "choosing the GPU"));
-  ABSL_RETURN_IF_ERROR(CreateStream(lane->stream_, urgent));
-  ABSL_RETURN_IF_ERROR(lane->side_.Initialize(lane->stream()));
-  ABSL_RETURN_IF_ERROR(lane->staging_.Initialize(lane->stream(), *gpu.reply_blocks));
-  ABSL_RETURN_IF_ERROR(lane->cublas_.Initialize(lane->stream()));
+  LaneStreams& streams = lane->streams_;
+  ABSL_RETURN_IF_ERROR(CreateStream(streams.main, urgent));
+  ABSL_RETURN_IF_ERROR(streams.side.Initialize(lane->stream()));
+  ABSL_RETURN_IF_ERROR(streams.staging.Initialize(lane->stream(), *gpu.reply_blocks));
+  ABSL_RETURN_IF_ERROR(streams.lt.Initialize(lane->stream()));
   ABSL_RETURN_IF_ERROR(server::Create(lane->scratch_, "allocating a lane's scratch memory",
                                       cudaMalloc, kScratchBytes));
   for (Event& event : lane->milestones_) {
@@ -37,33 +50,129 @@ absl::StatusOr<std::unique_ptr<CudaLane>> CudaLane::Create(Gpu& gpu, bool urgent
   return lane;
 }
 
-absl::StatusOr<RunReport> CudaLane::Run(Program& program, Checkpoint checkpoint) {
+absl::StatusOr<RunReport> CudaLane::Run(const Executable& compiled, Bindings& bindings,
+                                        Checkpoint checkpoint) {
   const nvtx3::scoped_range range("batch");
-  ABSL_RETURN_IF_ERROR(CudaStatus(cudaSetDevice(gpu_.device), "choosing the GPU"));
-  const std::vector<Launch> launches = PlanFor(program);
-  Arena arena(program);
-  const int64_t bytes = arena.bytes() + Launcher::WorkspaceBytes(program, launches);
-  void* memory = scratch_.get();
-  if (bytes > kScratchBytes) {
-    ABSL_RETURN_IF_ERROR(CudaStatus(
-        cudaMallocFromPoolAsync(&memory, bytes, gpu_.pool.get(), stream()),
-        absl::StrCat("the program needs ", bytes, " bytes of GPU memory beside the buffers")));
+  const auto& executable = static_cast<const CudaExecutable&>(compiled);
+  std::unique_ptr<Memory> borrowed;
+  if (executable.scratch_bytes() > kScratchBytes) {
+    auto memory = gpu_.pool.Borrow(executable.scratch_bytes(), stream());
+    if (!memory.ok()) {
+      return Error(ReasonOf(memory.status()), "the program needs memory beside the buffers; ",
+                   memory.status().message());
+    }
+    borrowed = *std::move(memory);
   }
-  arena.Place(memory);
+  bindings.results.assign(executable.plan().results, {});
+  Work work = {executable, bindings,
+               Placement(executable, bindings, borrowed ? borrowed->data() : scratch_.get()),
+               checkpoint};
+  const absl::StatusOr<RunReport> report = Execute(work);
+  if (report.ok()) return report;
 
-  RunReport report;
-  absl::Status status =
-      Execute(program, launches, arena, static_cast<std::byte*>(memory) + arena.bytes(), report,
-              checkpoint);
-  if (!status.ok()) (void)side_.Join();
-  if (memory != scratch_.get()) (void)cudaFreeAsync(memory, stream());
-  if (status.ok()) return report;
+  (void)streams_.side.Join();
   // Only an error that has ended the whole context outlasts the call that caused it.
   const absl::Status context = CudaStatus(cudaStreamSynchronize(stream()), "the GPU has failed");
-  staging_.Reset();
+  streams_.staging.Reset();
   if (!context.ok()) return Error(Reason::kDeviceFailed, context.message());
-  if (absl::IsCancelled(status)) return status;
-  return Error(Reason::kExecutionFailed, status.message(), "; destinations may have been written");
+  if (absl::IsCancelled(report.status())) return report;
+  return Error(Reason::kExecutionFailed, report.status().message(),
+               "; destinations may have been written");
+}
+
+absl::StatusOr<RunReport> CudaLane::Execute(Work& work) {
+  const bool may_replay = gpu_.graphs.enabled() && GainsFromGraph(work.executable);
+  if (!may_replay || work.bindings.repeat > 1 ||
+      work.executable.arena().results_end() > kMostCopiedInGraph) {
+    return CopyAndCompute(work, may_replay);
+  }
+  if (const auto graph =
+          graphs_.ForRun(work.executable, work.bindings, work.placement, /*with_copies=*/true)) {
+    return ReplayWithCopies(work, *graph);
+  }
+  ABSL_ASSIGN_OR_RETURN(const RunReport report, CopyAndCompute(work, /*may_replay=*/false));
+  graphs_.NoteTimes(report);
+  return report;
+}
+
+// The start of the staging memory mirrors the start of the arena. Events between the phases would
+// cost as much as the phases do, so the time is divided as it was in a run that had them.
+absl::StatusOr<RunReport> CudaLane::ReplayWithCopies(Work& work, const Graph& graph) {
+  const nvtx3::scoped_range range("compute");
+  const CudaExecutable& executable = work.executable;
+  std::byte* const mirror = streams_.staging.block();
+  for (const int slot : executable.transfers()) {
+    work.placement.ForEachUploadedPiece(slot, [&](int64_t offset, std::string_view piece) {
+      std::memcpy(mirror + executable.arena().offset(slot) + offset, piece.data(), piece.size());
+    });
+  }
+  ABSL_RETURN_IF_ERROR(Announce(work, executable.seconds()));
+  const absl::Time start = absl::Now();
+  ABSL_RETURN_IF_ERROR(
+      CudaStatus(cudaGraphLaunch(graph.runnable.get(), stream()), "replaying the program"));
+  ABSL_RETURN_IF_ERROR(executable.seconds() > kSleepSeconds
+                           ? Sleep()
+                           : CudaStatus(cudaStreamSynchronize(stream()), "running the program"));
+  const double seconds = absl::ToDoubleSeconds(absl::Now() - start);
+  for (const int index : executable.transfers()) {
+    const Slot& slot = executable.plan().slots[index];
+    if (!slot.returned()) continue;
+    AppendCopy(work.bindings.results[slot.result], mirror + executable.arena().offset(index),
+               slot.bytes);
+  }
+  return RunReport{seconds * graph.shares[0], seconds * graph.shares[1], seconds * graph.shares[2]};
+}
+
+absl::StatusOr<RunReport> CudaLane::CopyAndCompute(Work& work, bool may_replay) {
+  ABSL_RETURN_IF_ERROR(Pass(kStart));
+  ABSL_RETURN_IF_ERROR(Upload(work.executable, work.placement));
+  ABSL_RETURN_IF_ERROR(Pass(kUploaded));
+  ABSL_RETURN_IF_ERROR(Compute(work, may_replay));
+  ABSL_RETURN_IF_ERROR(Pass(kComputed));
+  ABSL_RETURN_IF_ERROR(Download(work));
+
+  RunReport report;
+  const std::array phases = {&report.copy_in_seconds, &report.compute_seconds,
+                             &report.copy_out_seconds};
+  for (size_t i = 0; i < phases.size(); ++i) {
+    float milliseconds = 0;
+    ABSL_RETURN_IF_ERROR(CudaStatus(
+        cudaEventElapsedTime(&milliseconds, milestones_[i].get(), milestones_[i + 1].get()),
+        "reading a timer"));
+    *phases[i] = milliseconds / 1e3;
+  }
+  return report;
+}
+
+absl::Status CudaLane::Compute(Work& work, bool may_replay) {
+  const nvtx3::scoped_range range("compute");
+  const CudaExecutable& executable = work.executable;
+  for (int64_t round = 0; round < work.bindings.repeat; ++round) {
+    const std::shared_ptr<const Graph> graph =
+        may_replay
+            ? graphs_.ForRun(executable, work.bindings, work.placement, /*with_copies=*/false)
+            : nullptr;
+    if (!graph) {
+      ABSL_RETURN_IF_ERROR(
+          Launcher(streams_, executable, work.placement).EnqueueAll([&](size_t step) {
+            return Announce(work, executable.step_seconds()[step]);
+          }));
+      continue;
+    }
+    ABSL_RETURN_IF_ERROR(Announce(work, executable.seconds()));
+    ABSL_RETURN_IF_ERROR(
+        CudaStatus(cudaGraphLaunch(graph->runnable.get(), stream()), "replaying the program"));
+    if (work.replayed.empty() || work.replayed.back() != graph) work.replayed.push_back(graph);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CudaLane::Announce(Work& work, double seconds) {
+  if (work.enqueued_seconds > kSliceSeconds) {
+    ABSL_RETURN_IF_ERROR(Sleep());
+    work.enqueued_seconds = 0;
+  }
+  return work.checkpoint(work.enqueued_seconds += seconds);
 }
 
 absl::Status CudaLane::Pass(Milestone milestone) {
@@ -76,89 +185,40 @@ absl::Status CudaLane::Sleep() {
   return CudaStatus(cudaEventSynchronize(sleep_event_.get()), "running the program");
 }
 
-absl::Status CudaLane::Execute(Program& program, const std::vector<Launch>& launches,
-                               const Arena& arena, std::byte* workspace, RunReport& report,
-                               Checkpoint checkpoint) {
-  double enqueued_seconds = 0;
-  auto before_step = [&](const Step& step) -> absl::Status {
-    const double seconds = SecondsOf(step, program, gpu_.info.speeds);
-    if (enqueued_seconds > kSliceSeconds) {
-      ABSL_RETURN_IF_ERROR(Sleep());
-      enqueued_seconds = 0;
-    }
-    enqueued_seconds += seconds;
-    return checkpoint(enqueued_seconds);
-  };
-  ABSL_RETURN_IF_ERROR(Pass(kStart));
-  ABSL_RETURN_IF_ERROR(Upload(program, arena));
-  ABSL_RETURN_IF_ERROR(Pass(kUploaded));
-  ABSL_RETURN_IF_ERROR(Enqueue(program, launches, arena, workspace, report, before_step));
-  ABSL_RETURN_IF_ERROR(Pass(kComputed));
-  ABSL_RETURN_IF_ERROR(Download(program, arena, enqueued_seconds > kSleepSeconds));
-
-  const std::array phases = {&report.copy_in_seconds, &report.compute_seconds,
-                             &report.copy_out_seconds};
-  for (size_t i = 0; i < phases.size(); ++i) {
-    float milliseconds = 0;
-    ABSL_RETURN_IF_ERROR(CudaStatus(
-        cudaEventElapsedTime(&milliseconds, milestones_[i].get(), milestones_[i + 1].get()),
-        "reading a timer"));
-    *phases[i] = milliseconds / 1e3;
-  }
-  return absl::OkStatus();
-}
-
-absl::Status CudaLane::Upload(const Program& program, const Arena& arena) {
+absl::Status CudaLane::Upload(const CudaExecutable& executable, const Placement& placement) {
   const nvtx3::scoped_range range("copy_in");
-  for (int i = 0; i < std::ssize(program.slots); ++i) {
-    const Slot& slot = program.slots[i];
-    if (!slot.upload) continue;
-    std::byte* to = arena.Address(i);
-    for (const std::string_view chunk : slot.contents.Chunks()) {
-      ABSL_RETURN_IF_ERROR(staging_.Upload(to, chunk, /*may_pad=*/!slot.memory));
-      to += chunk.size();
-    }
+  absl::Status status;
+  for (const int slot : executable.transfers()) {
+    const bool may_pad = !executable.plan().slots[slot].resident();
+    placement.ForEachUploadedPiece(slot, [&](int64_t offset, std::string_view piece) {
+      if (status.ok())
+        status = streams_.staging.Upload(placement.Address(slot) + offset, piece, may_pad);
+    });
   }
-  return staging_.Flush();
+  return status.ok() ? streams_.staging.Flush() : status;
 }
 
-absl::Status CudaLane::Download(Program& program, const Arena& arena, bool sleep) {
+absl::Status CudaLane::Enqueue(const CudaExecutable& executable, const Placement& placement) {
+  return Launcher(streams_, executable, placement).EnqueueAll([](size_t) {
+    return absl::OkStatus();
+  });
+}
+
+absl::Status CudaLane::Download(Work& work) {
   const nvtx3::scoped_range range("wait and copy_out");
-  std::vector<Staging::Download> downloads;
-  for (int i = 0; i < std::ssize(program.slots); ++i) {
-    Slot& slot = program.slots[i];
-    if (slot.reply) downloads.push_back({arena.Address(i), slot.bytes, &slot.contents});
+  absl::InlinedVector<Staging::Download, 4> downloads;
+  for (const int index : work.executable.transfers()) {
+    const Slot& slot = work.executable.plan().slots[index];
+    if (!slot.returned()) continue;
+    downloads.push_back(
+        {work.placement.Address(index), slot.bytes, &work.bindings.results[slot.result]});
   }
-  return staging_.Finish(downloads, [&]() -> absl::Status {
+  bool sleep = work.enqueued_seconds > kSleepSeconds;
+  return streams_.staging.Finish(downloads, [&]() -> absl::Status {
     ABSL_RETURN_IF_ERROR(Pass(kDownloaded));
     if (std::exchange(sleep, false)) return Sleep();
     return CudaStatus(cudaEventSynchronize(milestones_[kDownloaded].get()), "running the program");
   });
-}
-
-absl::Status CudaLane::Enqueue(const Program& program, const std::vector<Launch>& launches,
-                               const Arena& arena, std::byte* workspace, RunReport& report,
-                               absl::FunctionRef<absl::Status(const Step&)> before_step) {
-  const nvtx3::scoped_range range("compute");
-  Launcher launcher(stream(), side_, cublas_, staging_, arena, workspace);
-  auto clearing = arena.clearings().begin();
-  for (size_t i = 0; i == 0 || i < launches.size(); ++i) {
-    for (; clearing != arena.clearings().end() && clearing->step == i; ++clearing) {
-      ABSL_RETURN_IF_ERROR(
-          CudaStatus(cudaMemsetAsync(arena.Address(clearing->slot), 0,
-                                     program.slots[clearing->slot].bytes, stream()),
-                     "clearing a result"));
-    }
-    if (launches.empty()) break;
-    ABSL_RETURN_IF_ERROR(before_step(program.steps[i]));
-    const absl::StatusOr<std::string_view> family =
-        launcher.Enqueue(program.steps[i].op, launches[i]);
-    if (!family.ok())
-      return absl::InternalError(
-          absl::StrCat("op ", program.steps[i].origin, " failed: ", family.status().message()));
-    report.launches.push_back(*family);
-  }
-  return absl::OkStatus();
 }
 
 }  // namespace gemmd::server

@@ -1,18 +1,14 @@
-// A lane on a GPU: a stream with its own cuBLAS handles, staging and scratch memory.
+// A lane on a GPU: a stream with its own cuBLAS handle, staging and scratch memory.
 #pragma once
 
 #include <array>
 #include <memory>
-#include <vector>
 
 #include "server/backend/backend.h"
-#include "server/backend/cuda/cuda_support.h"
+#include "server/backend/cuda/cuda_executable.h"
 #include "server/backend/cuda/gpu.h"
-#include "server/backend/cuda/plan/planner.h"
-#include "server/backend/cuda/run/cublas.h"
-#include "server/backend/cuda/run/side_stream.h"
-#include "server/backend/cuda/run/staging.h"
-#include "server/program/arena.h"
+#include "server/backend/cuda/run/graph_recorder.h"
+#include "server/backend/cuda/run/launcher.h"
 
 namespace gemmd::server {
 
@@ -20,36 +16,40 @@ class CudaLane final : public Lane {
  public:
   static absl::StatusOr<std::unique_ptr<CudaLane>> Create(Gpu& gpu, bool urgent);
 
-  using Lane::Run;
-  absl::StatusOr<RunReport> Run(Program& program, Checkpoint checkpoint) override;
+  absl::StatusOr<RunReport> Run(const Executable& executable, Bindings& bindings,
+                                Checkpoint checkpoint) override;
 
-  // The parts of Run, for a caller that times the launches of a plan by themselves.
-  std::vector<Launch> PlanFor(Program& program) { return Plan(program, gpu_.traits, cublas_); }
-  absl::Status Upload(const Program& program, const Arena& arena);
-  absl::Status Enqueue(
-      const Program& program, const std::vector<Launch>& launches, const Arena& arena,
-      std::byte* workspace, RunReport& report,
-      absl::FunctionRef<absl::Status(const Step&)> before_step = [](const Step&) {
-        return absl::OkStatus();
-      });
-  cudaStream_t stream() const { return stream_.get(); }
+  // The parts of Run, for a caller that times or checks the launches by themselves. Neither waits.
+  absl::Status Upload(const CudaExecutable& executable, const Placement& placement);
+  absl::Status Enqueue(const CudaExecutable& executable, const Placement& placement);
+  cudaStream_t stream() const { return streams_.main.get(); }
 
  private:
   enum Milestone { kStart, kUploaded, kComputed, kDownloaded, kMilestones };
+  struct Work {
+    const CudaExecutable& executable;
+    Bindings& bindings;
+    Placement placement;
+    Checkpoint checkpoint;
+    double enqueued_seconds = 0;  // Since the stream last ran dry.
+    // The cache may drop a graph, and its tables with it, while it runs.
+    absl::InlinedVector<std::shared_ptr<const Graph>, 1> replayed;
+  };
 
-  explicit CudaLane(Gpu& gpu) : gpu_(gpu), cublas_(gpu.algorithms, gpu.tuner) {}
+  explicit CudaLane(Gpu& gpu) : gpu_(gpu), streams_{.lt{gpu}}, graphs_(gpu, streams_) {}
 
-  absl::Status Execute(Program& program, const std::vector<Launch>& launches, const Arena& arena,
-                       std::byte* workspace, RunReport& report, Checkpoint checkpoint);
-  absl::Status Download(Program& program, const Arena& arena, bool sleep);
+  absl::StatusOr<RunReport> Execute(Work& work);
+  absl::StatusOr<RunReport> ReplayWithCopies(Work& work, const Graph& graph);
+  absl::StatusOr<RunReport> CopyAndCompute(Work& work, bool may_replay);
+  absl::Status Compute(Work& work, bool may_replay);
+  absl::Status Announce(Work& work, double seconds);
+  absl::Status Download(Work& work);
   absl::Status Sleep();
   absl::Status Pass(Milestone milestone);
 
   Gpu& gpu_;
-  Stream stream_;
-  SideStream side_;
-  Staging staging_;
-  Cublas cublas_;
+  LaneStreams streams_;
+  GraphRecorder graphs_;
   DeviceBlock scratch_;
   std::array<Event, kMilestones> milestones_;
   Event sleep_event_;

@@ -18,53 +18,41 @@ namespace {
 
 using Kernel = Launch::Kernel;
 
-std::string_view FamilyOf(const ops::ScaleGroup<View>&) { return "swizzle"; }
-std::string_view FamilyOf(const ops::Convert<View>& op) {
-  return op.input.quantized() ? "dequantize" : "convert";
-}
-std::string_view FamilyOf(const ops::Epilogue<View>&) { return "epilogue"; }
-std::string_view FamilyOf(const ops::Elementwise<View>&) { return "elementwise"; }
-std::string_view FamilyOf(const ops::AddRmsNorm<View>&) { return "add_rms_norm"; }
-std::string_view FamilyOf(const ops::TopK<View>&) { return "top_k"; }
-std::string_view FamilyOf(const ops::Amax<View>&) { return "amax"; }
-std::string_view FamilyOf(const ops::Quantize<View>&) { return "quantize"; }
-std::string_view FamilyOf(const ops::GroupOffsets<View>&) { return "route"; }
-std::string_view FamilyOf(const ops::Route<View>&) { return "route"; }
-std::string_view FamilyOf(const ops::GatherRows<View>&) { return "gather"; }
-std::string_view FamilyOf(const ops::Combine<View>&) { return "combine"; }
-std::string_view FamilyOf(const ops::Rearrange<View>&) { return "rearrange"; }
-
-absl::StatusOr<std::string_view> Launched(cudaError_t result, std::string_view family) {
-  ABSL_RETURN_IF_ERROR(CudaStatus(result, family));
-  return family;
-}
+absl::Status Launched(cudaError_t result) { return CudaStatus(result, "launching a kernel"); }
 
 template <typename Item>
-auto Bind(const std::vector<Item>& items, const Arena& arena) {
-  std::vector<decltype(items[0].Map(arena))> bound;
+auto Bind(const std::vector<Item>& items, const Placement& placement) {
+  std::vector<decltype(items[0].Map(placement))> bound;
   bound.reserve(items.size());
-  for (const Item& item : items) bound.push_back(item.Map(arena));
+  for (const Item& item : items) bound.push_back(item.Map(placement));
   return bound;
 }
 
 }  // namespace
 
-int64_t Launcher::WorkspaceBytes(const Program& program, std::span<const Launch> launches) {
-  size_t entries = 0;
-  for (const Step& step : program.steps) {
-    if (const auto* gemm = std::get_if<Gemm>(&step.op))
-      entries = std::max(entries, gemm->products.size());
-    if (const auto* list = std::get_if<MoveScales>(&step.op))
-      entries = std::max(entries, list->arrays.size());
-    if (const auto* grouped = std::get_if<GroupedGemm>(&step.op))
-      entries = std::max(entries, grouped->experts.size());
+absl::Status Launcher::EnqueueAll(absl::FunctionRef<absl::Status(size_t)> before_step) {
+  const Dataflow& plan = executable_.plan();
+  const std::vector<Arena::Clearing>& clearings = executable_.arena().clearings();
+  auto clearing = clearings.begin();
+  // Results are cleared even if there is no step.
+  for (size_t i = 0;; ++i) {
+    for (; clearing != clearings.end() && clearing->step == i; ++clearing) {
+      ABSL_RETURN_IF_ERROR(CudaStatus(cudaMemsetAsync(placement_.Address(clearing->slot), 0,
+                                                      plan.slots[clearing->slot].bytes, stream_),
+                                      "clearing a result"));
+    }
+    if (i == plan.steps.size()) return absl::OkStatus();
+    ABSL_RETURN_IF_ERROR(before_step(i));
+    const Step& step = plan.steps[i];
+    const Launch& launch = executable_.launches()[i];
+    if (const absl::Status status = Enqueue(step.op, launch); !status.ok()) {
+      return absl::InternalError(absl::StrCat("op ", step.origin, " failed in ",
+                                              FamilyOf(step.op, launch), ": ", status.message()));
+    }
   }
-  auto bytes = static_cast<int64_t>(entries * kernels::WorkList::kMostBytesPerEntry);
-  for (const Launch& launch : launches) bytes = std::max(bytes, launch.workspace_bytes);
-  return bytes;
 }
 
-absl::StatusOr<std::string_view> Launcher::Enqueue(const Op& op, const Launch& launch) {
+absl::Status Launcher::Enqueue(const Op& op, const Launch& launch) {
   if (launch.kernel == Kernel::kCopy)
     return EnqueueCopy(std::get<ops::Convert<View>>(op), launch.order);
   return std::visit(
@@ -72,27 +60,35 @@ absl::StatusOr<std::string_view> Launcher::Enqueue(const Op& op, const Launch& l
                  [&](const MoveScales& list) { return EnqueueMoves(list); },
                  [&](const GroupedGemm& gemm) { return EnqueueGrouped(gemm, launch); },
                  [&](const auto& other) {
-                   return Launched(kernels::Launch(other.Map(arena_), stream_), FamilyOf(other));
+                   return Launched(kernels::Launch(other.Map(placement_), stream_));
                  }},
       op);
 }
 
-absl::StatusOr<std::string_view> Launcher::EnqueueCopy(const ops::Convert<View>& op,
-                                                       Launch::Order order) {
+absl::Status Launcher::EnqueueCopy(const ops::Convert<View>& op, Launch::Order order) {
+  SideStream& side = streams_.side;
   const bool aside = order == Launch::Order::kAside;
   if (order != Launch::Order::kInTurn) {
-    ABSL_RETURN_IF_ERROR(aside ? side_.Fork() : side_.Join());
+    ABSL_RETURN_IF_ERROR(aside ? side.Fork() : side.Join());
   }
-  const auto copy = op.Map(arena_);
+  const auto copy = op.Map(placement_);
   return Launched(cudaMemcpyAsync(copy.output.data, copy.input.elements.data, copy.output.cols,
-                                  cudaMemcpyDefault, aside ? side_.get() : stream_),
-                  "copy");
+                                  cudaMemcpyDefault, aside ? side.get() : stream_));
 }
 
-absl::Status Launcher::UploadTable(std::span<const std::byte> bytes) {
-  ABSL_RETURN_IF_ERROR(staging_.Upload(
+absl::StatusOr<std::byte*> Launcher::UploadTable(std::span<const std::byte> bytes) {
+  if (bytes.empty()) return workspace_;
+  if (recording_ != nullptr) {
+    std::vector<std::byte>& tables = recording_->tables;
+    const int64_t offset = RoundUp(std::ssize(tables), Arena::kAlignment);
+    tables.resize(offset);
+    tables.insert(tables.end(), bytes.begin(), bytes.end());
+    return recording_->tables_on_device + offset;
+  }
+  ABSL_RETURN_IF_ERROR(streams_.staging.Upload(
       workspace_, {reinterpret_cast<const char*>(bytes.data()), bytes.size()}, /*may_pad=*/false));
-  return staging_.Flush();
+  ABSL_RETURN_IF_ERROR(streams_.staging.Flush());
+  return workspace_;
 }
 
 absl::StatusOr<kernels::MemberAddresses> Launcher::UploadAddresses(const Gemm& gemm) {
@@ -104,12 +100,13 @@ absl::StatusOr<kernels::MemberAddresses> Launcher::UploadAddresses(const Gemm& g
     size_t place = i;
     for (const View* view : {&a.elements, &b.elements, &results.d, &results.c}) {
       if (place >= addresses.size()) break;
-      bits |= reinterpret_cast<uintptr_t>(addresses[place] = arena_(*view).data);
+      bits |= reinterpret_cast<uintptr_t>(addresses[place] = placement_(*view).data);
       place += count;
     }
   }
-  ABSL_RETURN_IF_ERROR(UploadTable(std::as_bytes(std::span(addresses))));
-  auto* const* table = reinterpret_cast<void* const*>(workspace_);
+  ABSL_ASSIGN_OR_RETURN(std::byte* const uploaded,
+                        UploadTable(std::as_bytes(std::span(addresses))));
+  auto* const* table = reinterpret_cast<void* const*>(uploaded);
   return kernels::MemberAddresses{.a = table,
                                   .b = table + count,
                                   .c = table + 3 * count,
@@ -118,72 +115,74 @@ absl::StatusOr<kernels::MemberAddresses> Launcher::UploadAddresses(const Gemm& g
                                   .alignment = 1 << std::countr_zero(bits)};
 }
 
-absl::StatusOr<std::string_view> Launcher::EnqueueGemm(const Gemm& gemm, const Launch& launch) {
+absl::Status Launcher::EnqueueGemm(const Gemm& gemm, const Launch& launch) {
   if (gemm.products.size() > 1 || launch.kernel == Kernel::kMixed) return EnqueueList(gemm, launch);
-  const auto arithmetic = gemm.arithmetic.Map(arena_);
-  const auto product = gemm.products[0].Map(arena_);
+  const auto arithmetic = gemm.arithmetic.Map(placement_);
+  const auto product = gemm.products[0].Map(placement_);
   switch (launch.kernel) {
     case Kernel::kCublasLt:
-      ABSL_RETURN_IF_ERROR(
-          launch.tunable
-              ? cublas_.MultiplyTuned(launch.shape, launch.algorithm, arithmetic, product)
-              : cublas_.Multiply(launch.shape, launch.algorithm, arithmetic, product));
-      return "cublaslt";
+      if (launch.tunable && recording_ == nullptr)
+        return streams_.lt.MultiplyTuned(launch.shape, launch.algorithm, arithmetic, product);
+      return streams_.lt.Multiply(
+          launch.shape,
+          launch.tunable ? recording_->tuner.Peek(launch.shape, launch.algorithm).algorithm
+                         : launch.algorithm,
+          arithmetic, product);
     case Kernel::kTiny:
-      return Launched(kernels::TinyGemm(arithmetic, product, stream_), "tiny_gemm");
+      return Launched(kernels::TinyGemm(arithmetic, product, stream_));
     case Kernel::kFewRows:
-      return Launched(kernels::FewRowsGemm(arithmetic, product, stream_), "few_rows_gemm");
+      return Launched(kernels::FewRowsGemm(arithmetic, product, stream_));
     case Kernel::kSplit:
-      return Launched(kernels::SplitGemm(arithmetic, product, workspace_, stream_), "split_gemm");
+      return Launched(kernels::SplitGemm(arithmetic, product, workspace_, stream_));
     default:
-      return Launched(kernels::GeneralGemm(arithmetic, product, stream_), "general_gemm");
+      return Launched(kernels::GeneralGemm(arithmetic, product, stream_));
   }
 }
 
-absl::StatusOr<std::string_view> Launcher::EnqueueList(const Gemm& gemm, const Launch& launch) {
-  const auto arithmetic = gemm.arithmetic.Map(arena_);
-  const auto first = gemm.products[0].Map(arena_);
+absl::Status Launcher::EnqueueList(const Gemm& gemm, const Launch& launch) {
+  const auto arithmetic = gemm.arithmetic.Map(placement_);
+  auto first = gemm.products[0].Map(placement_);
   if (launch.kernel == Kernel::kTiny || launch.kernel == Kernel::kCublasBatched) {
     ABSL_ASSIGN_OR_RETURN(const kernels::MemberAddresses members, UploadAddresses(gemm));
     if (launch.kernel == Kernel::kTiny)
-      return Launched(kernels::TinyGemm(arithmetic, first, members, stream_), "tiny_gemm");
-    ABSL_RETURN_IF_ERROR(cublas_.MultiplyMany(launch.shape, arithmetic, members));
-    return "cublas_batched";
+      return Launched(kernels::TinyGemm(arithmetic, first, members, stream_));
+    first.a.elements.data = const_cast<void**>(members.a);
+    first.b.elements.data = const_cast<void**>(members.b);
+    first.results = {.d = {first.results.d, const_cast<void**>(members.d)}};
+    return streams_.lt.Multiply(launch.shape, launch.algorithm, arithmetic, first);
   }
   const bool mixed = launch.kernel == Kernel::kMixed;
-  const auto products = Bind(gemm.products, arena_);
+  const auto products = Bind(gemm.products, placement_);
   const kernels::WorkList list =
       mixed ? kernels::PackMixedGemm(products) : kernels::PackGeneralGemm(products);
-  ABSL_RETURN_IF_ERROR(UploadTable(list.table));
-  if (!mixed)
-    return Launched(kernels::GeneralGemm(arithmetic, list, workspace_, stream_), "general_gemm");
+  ABSL_ASSIGN_OR_RETURN(std::byte* const table, UploadTable(list.table));
+  if (!mixed) return Launched(kernels::GeneralGemm(arithmetic, list, table, stream_));
   return Launched(kernels::MixedGemm(arithmetic, first.a.elements.type, first.results.d.type, list,
-                                     workspace_, stream_),
-                  "mixed_gemm");
+                                     table, stream_));
 }
 
-absl::StatusOr<std::string_view> Launcher::EnqueueGrouped(const GroupedGemm& gemm,
-                                                          const Launch& launch) {
-  const auto rows = gemm.rows.Map(arena_);
-  const auto experts = Bind(gemm.experts, arena_);
-  if (launch.kernel != Kernel::kGrouped) {
-    const kernels::WorkList list = kernels::PackGeneralGemm(rows, experts);
-    ABSL_RETURN_IF_ERROR(UploadTable(list.table));
-    return Launched(kernels::GeneralGemm(rows, list, workspace_, stream_), "general_gemm");
-  }
+absl::Status Launcher::EnqueueGrouped(const GroupedGemm& gemm, const Launch& launch) {
+  const auto rows = gemm.rows.Map(placement_);
+  const auto experts = Bind(gemm.experts, placement_);
   kernels::WorkList list;
-  ABSL_RETURN_IF_ERROR(
-      CudaStatus(kernels::PackGroupedGemm(experts, list), "describing the experts"));
-  ABSL_RETURN_IF_ERROR(UploadTable(list.table));
-  return Launched(kernels::GroupedGemm(rows, experts, workspace_, stream_), "grouped_gemm");
+  if (launch.kernel == Kernel::kGrouped) {
+    ABSL_RETURN_IF_ERROR(
+        CudaStatus(kernels::PackGroupedGemm(experts, list), "describing the experts"));
+  } else {
+    list = kernels::PackGeneralGemm(rows, experts);
+  }
+  ABSL_ASSIGN_OR_RETURN(std::byte* const table, UploadTable(list.table));
+  return Launched(launch.kernel == Kernel::kGrouped
+                      ? kernels::GroupedGemm(rows, experts, table, stream_)
+                      : kernels::GeneralGemm(rows, list, table, stream_));
 }
 
-absl::StatusOr<std::string_view> Launcher::EnqueueMoves(const MoveScales& list) {
+absl::Status Launcher::EnqueueMoves(const MoveScales& list) {
   if (list.arrays.size() == 1)
-    return Launched(kernels::MoveScales(list.move, list.arrays[0].Map(arena_), stream_), "swizzle");
-  const kernels::WorkList work = kernels::PackScaleArrays(list.move, Bind(list.arrays, arena_));
-  ABSL_RETURN_IF_ERROR(UploadTable(work.table));
-  return Launched(kernels::MoveScales(list.move, work, workspace_, stream_), "swizzle");
+    return Launched(kernels::MoveScales(list.move, list.arrays[0].Map(placement_), stream_));
+  const kernels::WorkList work = kernels::PackScaleArrays(list.move, Bind(list.arrays, placement_));
+  ABSL_ASSIGN_OR_RETURN(std::byte* const table, UploadTable(work.table));
+  return Launched(kernels::MoveScales(list.move, work, table, stream_));
 }
 
 }  // namespace gemmd::server

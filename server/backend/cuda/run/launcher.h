@@ -1,56 +1,64 @@
-// Enqueues the kernel that the planner chose for a step.
+// Enqueues the kernels that the planner chose.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
 #include <span>
-#include <string_view>
+#include <vector>
 
-#include <absl/status/statusor.h>
-
-#include "server/backend/cuda/plan/planner.h"
-#include "server/backend/cuda/run/cublas.h"
+#include "gemmd/kernels/tiny_gemm.h"
+#include "server/backend/cuda/cuda_executable.h"
+#include "server/backend/cuda/run/lt_runner.h"
 #include "server/backend/cuda/run/side_stream.h"
 #include "server/backend/cuda/run/staging.h"
-#include "server/program/arena.h"
 
 namespace gemmd::server {
 
-// Serves one run of one program.
+// What a lane enqueues work with.
+struct LaneStreams {
+  Stream main;
+  SideStream side;
+  Staging staging;
+  LtRunner lt;
+};
+
+// Serves one run of one executable.
 class Launcher {
  public:
-  // Device memory beside the arena that each launch has to itself while it runs, as for the table
-  // of a list.
-  static int64_t WorkspaceBytes(const Program& program, std::span<const Launch> launches);
+  // While the stream is being captured, no launch may go through the staging memory or be timed.
+  // Its tables are gathered here instead, for the caller to copy to the device once.
+  struct Recording {
+    AlgorithmTuner& tuner;
+    std::byte* tables_on_device = nullptr;  // Has the executable's table_bytes().
+    std::vector<std::byte> tables;
+  };
 
-  Launcher(cudaStream_t stream, SideStream& side, Cublas& cublas, Staging& staging,
-           const Arena& arena, std::byte* workspace)
-      : stream_(stream),
-        side_(side),
-        cublas_(cublas),
-        staging_(staging),
-        arena_(arena),
-        workspace_(workspace) {}
+  Launcher(LaneStreams& streams, const CudaExecutable& executable, const Placement& placement,
+           Recording* recording = nullptr)
+      : streams_(streams),
+        stream_(streams.main.get()),
+        executable_(executable),
+        placement_(placement),
+        workspace_(placement.scratch() + executable.arena().bytes()),
+        recording_(recording) {}
 
-  // Returns the name of the kernel family.
-  absl::StatusOr<std::string_view> Enqueue(const Op& op, const Launch& launch);
+  absl::Status EnqueueAll(absl::FunctionRef<absl::Status(size_t step)> before_step);
 
  private:
-  absl::StatusOr<std::string_view> EnqueueCopy(const ops::Convert<View>& op, Launch::Order order);
-  absl::StatusOr<std::string_view> EnqueueGemm(const Gemm& gemm, const Launch& launch);
-  absl::StatusOr<std::string_view> EnqueueList(const Gemm& gemm, const Launch& launch);
-  absl::StatusOr<std::string_view> EnqueueGrouped(const GroupedGemm& gemm, const Launch& launch);
-  absl::StatusOr<std::string_view> EnqueueMoves(const MoveScales& list);
-  // Copies `bytes` to the start of the workspace.
-  absl::Status UploadTable(std::span<const std::byte> bytes);
+  absl::Status Enqueue(const Op& op, const Launch& launch);
+  absl::Status EnqueueCopy(const ops::Convert<View>& op, Launch::Order order);
+  absl::Status EnqueueGemm(const Gemm& gemm, const Launch& launch);
+  absl::Status EnqueueList(const Gemm& gemm, const Launch& launch);
+  absl::Status EnqueueGrouped(const GroupedGemm& gemm, const Launch& launch);
+  absl::Status EnqueueMoves(const MoveScales& list);
+  // Returns where the next launch will find `bytes` on the device.
+  absl::StatusOr<std::byte*> UploadTable(std::span<const std::byte> bytes);
   absl::StatusOr<kernels::MemberAddresses> UploadAddresses(const Gemm& gemm);
 
+  LaneStreams& streams_;
   cudaStream_t stream_;
-  SideStream& side_;
-  Cublas& cublas_;
-  Staging& staging_;
-  const Arena& arena_;
+  const CudaExecutable& executable_;
+  const Placement& placement_;
   std::byte* workspace_;
+  Recording* recording_;
 };
 
 }  // namespace gemmd::server

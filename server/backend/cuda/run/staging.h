@@ -40,6 +40,9 @@ class Staging {
   // once.
   absl::Status Finish(std::span<Download> downloads, absl::FunctionRef<absl::Status()> wait);
 
+  // Its kBytes of pinned memory, which others may use while nothing is on its way.
+  std::byte* block() const { return static_cast<std::byte*>(block_.get()); }
+
   // Drops what is on its way. The stream must be idle.
   void Reset() {
     flushed_ = used_ = 0;
@@ -55,7 +58,6 @@ class Staging {
 
   // Takes what it can off the front of `download`.
   absl::Status StartDirect(Download& download);
-  std::byte* block() const { return static_cast<std::byte*>(block_.get()); }
 
   cudaStream_t stream_ = nullptr;
   ReplyBlocks* reply_blocks_ = nullptr;

@@ -9,6 +9,6 @@ namespace gemmd::server {
 
 // Runs a product of each type through `lane`. cuBLAS takes up to 150 ms over its first query for a
 // type, and CUDA loads each kernel when it is first launched.
-absl::Status WarmUp(Lane& lane);
+absl::Status WarmUp(Compiler& compiler, Lane& lane);
 
 }  // namespace gemmd::server
