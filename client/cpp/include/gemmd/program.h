@@ -22,7 +22,7 @@ class Prepared;
 
 // A matrix that each call of a prepared program brings.
 struct ProgramInput {
-  DataType type{};   // Required.
+  DataType type = DataType::kF32;
   int64_t rows = 0;  // With `open_rows`, only an example to check the program with; 0 stands for 1.
   int64_t cols = 0;
   bool open_rows = false;  // Each call may have another number of rows.
