@@ -44,7 +44,7 @@ class Futures(Operations[Future[Any]]):
         call = self._replays.call(self._session, self._client, operation, arguments, settings, True)
         if call is None:
             return operation(self, *arguments, **settings)
-        return arranged(_start(call, call.result_count))
+        return arranged(_start(call, call.plan.results.count))
 
 
 def _start(call: Call, results: int) -> list[Future[Any]]:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from gemmd._calls.call import Call
-from gemmd._calls.prepared import Prepared
+from gemmd._calls.prepared import Form, Prepared, PreparedRun
 from gemmd._calls.recording import is_small
 from gemmd._errors import Error
 from gemmd._graph.remote_array import Owner, RemoteArray
@@ -32,14 +32,14 @@ _PLAIN = frozenset((type(None), bool, int, str))
 class _Entry:
     calls: int = 0
     prepares_at: int = _CALLS_BEFORE_PREPARING
-    program: Prepared | None = None
+    form: Form | None = None
 
 
 class Replays:
     """The latest signatures of one connection's clients. Thread-safe; it keeps no array alive."""
 
     def __init__(self) -> None:
-        self._entry = functools.lru_cache(_MOST_SIGNATURES)(lambda signature: _Entry())
+        self._entry = functools.lru_cache(_MOST_SIGNATURES, typed=True)(lambda *signature: _Entry())
 
     def call(
         self,
@@ -59,24 +59,27 @@ class Replays:
         arrays = []
         for value in values:
             kind = type(value)
-            if kind in _PLAIN:
-                signature.append((kind, value))
-            elif kind is np.ndarray and value.size > 1 and is_small(session, value):
-                signature.append((value.dtype, value.shape))  # One element may be a coefficient.
+            if kind is np.ndarray:
+                if value.size <= 1 or not is_small(session, value):  # One may be a coefficient.
+                    return None
+                signature += value.dtype, value.shape
                 arrays.append(value)
+            elif kind in _PLAIN:
+                signature.append(value)
             elif (part := _signature_of(value, deferred)) is not None:
                 signature.append(part)
             else:
                 return None
 
-        entry = self._entry(tuple(signature))
-        if entry.program:
-            return entry.program.call(session, client, arrays, deferred=deferred, keep_alive=values)
+        entry = self._entry(*signature)
+        if entry.form:
+            return PreparedRun(session, client, entry.form, [x.tobytes() for x in arrays], values)
         entry.calls += 1
         if entry.calls >= entry.prepares_at:
             entry.prepares_at *= 2
-            if program := _record(session, client, operation, arguments, settings):
-                session.fleet.finishers.submit(functools.partial(_adopt, session, entry, program))
+            program = _record(session, client, operation, arguments, settings)
+            if program and (form := program.small_form(session, client, arrays)):
+                session.fleet.finishers.submit(lambda: _adopt(session, program, form, entry))
         return None
 
 
@@ -119,8 +122,8 @@ def _record(
     return Prepared(recording, result if isinstance(result, tuple) else [result])
 
 
-def _adopt(session: Session, entry: _Entry, program: Prepared) -> None:
+def _adopt(session: Session, program: Prepared, form: Form, entry: _Entry) -> None:
     """Calls go on as usual until a server has accepted the program."""
     with contextlib.suppress(Error):
         if program.check(session):
-            entry.program = program
+            entry.form = form

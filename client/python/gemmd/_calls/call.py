@@ -73,19 +73,27 @@ class Call(abc.ABC):
     """
 
     def __init__(self, session: Session, client: Owner, plan: Plan, operands: object) -> None:
-        self.needs = plan.needs
-        self.access = plan.access
-        self.downloads = plan.downloads
-        self.result_count = plan.results.count
+        self.plan = plan
         self._session = session
         self._client = client
-        self._plan = plan
         self._operands = operands
         self._request_id = ""
 
+    @property
+    def needs(self) -> Needs:
+        return self.plan.needs
+
+    @property
+    def access(self) -> Access:
+        return self.plan.access
+
+    @property
+    def downloads(self) -> bool:
+        return self.plan.downloads
+
     def wait(self) -> list[Any]:
         """Runs it as a unary call."""
-        return self._session.run(self.needs, self._attempt)
+        return self._session.router.run(self.plan.needs, self._session.timeout, self._attempt)
 
     def start(self, arrange: Callable[[list[Any]], _T]) -> Future[_T]:
         """Runs it on a stream. The future's result is `arrange` of the results."""
@@ -102,20 +110,23 @@ class Call(abc.ABC):
         """Uploads the operands to a replica, and makes the unary call once."""
 
     def finish(self, connection: Connection, responses: Responses) -> list[Any]:
-        return self._plan.results.read(self._session, self._client, connection, responses)
+        plan = self.plan
+        return plan.results.read(
+            self._session, self._client, connection, responses, not plan.new_buffers
+        )
 
     def discard(self, connection: Connection, responses: Responses) -> None:
-        self._plan.results.discard(connection, responses)
+        self.plan.results.discard(connection, responses)
 
     def note_failure(self, connection: Connection, error: Error) -> None:
         if isinstance(error, NotFoundError):
-            for upload in self._plan.uploads:
+            for upload in self.plan.uploads:
                 upload.forget(connection)
-        explain_republication(self._session, connection, self._plan.names, error)
+        explain_republication(self._session, connection, self.plan.names, error)
 
     def _attempt(self, connection: Connection, timeout: float | None) -> list[Any]:
-        writes = self.access.writes
-        if (writes or self._plan.new_buffers) and not self._request_id:
+        writes = self.plan.access.writes
+        if (writes or self.plan.new_buffers) and not self._request_id:
             self._request_id = new_request_id()
         try:
             responses, stats = connection.allocating(self._execute, connection, timeout)
@@ -123,7 +134,7 @@ class Call(abc.ABC):
             self.note_failure(connection, error)
             raise
         self._session.last_call.stats = stats
-        if self.downloads and not writes:  # If a download fails, it must run anew.
+        if self.plan.downloads and not writes:  # If a download fails, it must run anew.
             self._request_id = ""
         return self.finish(connection, responses)
 

@@ -2,9 +2,10 @@
 
 import copy
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gemmd import _dtypes
 from gemmd._calls.arguments import Argument, as_stored
@@ -19,7 +20,7 @@ from gemmd._graph.value import Slot, Value
 from gemmd._graph.view import OPEN, View
 from gemmd._transport.connection import Connection
 from gemmd._transport.messages import Responses, find
-from gemmd._transport.prepared import Preparation, PreparedCall
+from gemmd._transport.prepared import Blank, Preparation, PreparedCall
 from gemmd._transport.session import Session
 from gemmd._transport.uploads import Upload, places_in
 from gemmd.v1 import call_pb2, matrix_pb2, prepared_pb2, program_pb2
@@ -27,35 +28,17 @@ from gemmd.v1 import call_pb2, matrix_pb2, prepared_pb2, program_pb2
 _MOST_FORMS = 1024
 
 
-class _Form(NamedTuple):
-    """A call, less the elements of its inputs."""
+class _Variants:
+    """The requests that prepare one recording. Thread-safe.
 
-    plan: Plan
-    request: program_pb2.RunProgramRequest
-    uploads: dict[str, Upload]
-
-
-class Prepared:
-    """A recording as it is now, which gives `values`. Thread-safe.
-
-    It keeps neither the session nor the recording's operands alive.
-
-    A server's prepared program says where each result goes, and names the buffers of large
-    constants. The first depends on how many rows a call has, and the second on its replica, so one
-    recording may be prepared in a few variants.
+    A request says where each result goes, and names the buffers of large constants. The first
+    depends on how many rows a call has, and the second on its replica, so there can be a few.
     """
 
-    def __init__(self, recording: Recording, values: Sequence[Value]) -> None:
-        self._inputs = [slot.view for slot in recording.inputs]
-        # Only an op can return something, so an input that is asked for is copied by one.
-        values = [
-            recording.convert(value, View.whole(value.dtype, value.shape))
-            if recording.slot_of(value) in recording.inputs
-            else value
-            for value in values
-        ]
-        self._results = Results(recording, values)
-        self._names = {slot: recording.name(slot) for slot in self._results.fetched}
+    def __init__(self, recording: Recording, fetched: Sequence[Slot]) -> None:
+        self._names = {slot: recording.name(slot) for slot in fetched}
+        self._uploads = dict(recording.uploads)
+        self._made: dict[Hashable, Preparation] = {}
         self._request = prepared_pb2.PrepareProgramRequest()
         recording.copy_ops_to(self._request)
         for slot in recording.inputs:
@@ -68,10 +51,55 @@ class Prepared:
                 batch_count=slot.view.batch_count,
                 open_rows=rows is OPEN,
             )
+
+    def get(
+        self, session: Session, connection: Connection, new_buffers: frozenset[Slot]
+    ) -> Preparation:
+        """The one for that replica, which gets the large constants first."""
+        key: Hashable = new_buffers
+        if self._uploads:
+            key = key, *(one.on(connection, session.timeout).id for one in self._uploads.values())
+        if key not in self._made:
+            request = copy.copy(self._request)
+            for reference, upload in places_in(request, self._uploads):
+                reference.id = upload.on(connection, session.timeout).id
+            ops = (request.ops[step] for step in {slot.step for slot in self._names})
+            outputs = {one.name: one for op in ops for one in find(op, matrix_pb2.Output)}
+            for slot, name in self._names.items():
+                set_destination(outputs[name], slot, slot in new_buffers, session.lease)
+            self._made.setdefault(key, Preparation(request))
+        return self._made[key]
+
+
+class Form(NamedTuple):
+    """A call, less the elements of its inputs."""
+
+    variants: _Variants
+    plan: Plan
+    blank: Blank
+    uploads: dict[str, Upload]
+
+
+class Prepared:
+    """A recording as it is now, which gives `values`. Thread-safe.
+
+    It keeps neither the session nor the recording's operands alive.
+    """
+
+    def __init__(self, recording: Recording, values: Sequence[Value]) -> None:
+        self._inputs = [slot.view for slot in recording.inputs]
+        # Only an op can return something, so an input that is asked for is copied by one.
+        values = [
+            recording.convert(value, View.whole(value.dtype, value.shape))
+            if recording.slot_of(value) in recording.inputs
+            else value
+            for value in values
+        ]
+        self._results = Results(recording, values)
+        self._variants = _Variants(recording, self._results.fetched)
         self._footprint = recording.footprint.copy()
         self._uploads = dict(recording.uploads)
-        self._variants: dict[Hashable, Preparation] = {}
-        self._forms: dict[Hashable, _Form] = {}
+        self._forms: dict[Hashable, Form | None] = {}
 
     def check(self, session: Session) -> bool:
         """Prepares it on one replica. Raises if it is wrong, and says whether it was kept."""
@@ -79,7 +107,7 @@ class Prepared:
         plan = Plan.of(self._results, new_buffers, self._footprint, self._uploads.values())
 
         def attempt(connection: Connection, timeout: float | None) -> bool:
-            variant = self.variant(session, connection, new_buffers)
+            variant = self._variants.get(session, connection, new_buffers)
             return connection.handles.get(variant, timeout, required=False) is not None
 
         return session.run(plan.needs, attempt)
@@ -96,46 +124,34 @@ class Prepared:
     ) -> Call:
         """With `deferred`, the call runs after the caller may have changed the operands."""
         small = [one for one in operands if type(one) is np.ndarray and is_small(session, one)]
-        key = None
-        if len(small) == len(operands):
-            # They go in row-major order, so their types and shapes decide all but their bytes.
-            key = (repeat, *[(one.dtype, one.shape) for one in small])
-            if form := self._forms.get(key):
-                payloads = [one.tobytes() for one in small]
-                return _PreparedRun(session, client, self, form, payloads, keep_alive)
-            operands = [np.asarray(one, order="C") for one in small]
-
+        if len(small) == len(operands) and (
+            form := self.small_form(session, client, small, repeat)
+        ):
+            return PreparedRun(session, client, form, [one.tobytes() for one in small], keep_alive)
         recording = Recording(session, client, deferred)
-        form = self._form(recording, client, operands, repeat)
-        payloads = [_take_data(matrix) for matrix in form.request.inputs]
-        if key and not any(matrix.HasField("buffer") for matrix in form.request.inputs):
+        form, payloads = self._form(recording, client, operands, repeat)
+        return PreparedRun(session, client, form, payloads, (keep_alive, recording))
+
+    def small_form(
+        self, session: Session, client: Owner, arrays: Sequence[NDArray[Any]], repeat: int = 1
+    ) -> Form | None:
+        """For all calls on `is_small` arrays like these, whose payloads are their `tobytes()`.
+
+        None if they would not all travel in the request.
+        """
+        key = (repeat, *[(one.dtype, one.shape) for one in arrays])
+        if key not in self._forms:
             if len(self._forms) >= _MOST_FORMS:
                 self._forms.clear()
-            self._forms[key] = form
-        return _PreparedRun(session, client, self, form, payloads, (keep_alive, recording))
-
-    def variant(
-        self, session: Session, connection: Connection, new_buffers: frozenset[Slot]
-    ) -> Preparation:
-        """The program for that replica, which gets the large constants first."""
-        ids = [upload.on(connection, session.timeout).id for upload in self._uploads.values()]
-        key = (new_buffers, *ids)
-        if key not in self._variants:
-            request = copy.copy(self._request)
-            for reference, upload in places_in(request, self._uploads):
-                reference.id = upload.on(connection, session.timeout).id
-            for step in {slot.step for slot in self._names}:
-                outputs = {one.name: one for one in find(request.ops[step], matrix_pb2.Output)}
-                for slot, name in self._names.items():
-                    if slot.step == step:
-                        set_destination(outputs[name], slot, slot in new_buffers, session.lease)
-            self._variants.setdefault(key, Preparation(request))
-        return self._variants[key]
+            stand_ins = [np.zeros(one.shape, one.dtype) for one in arrays]
+            form, _ = self._form(Recording(session, client), client, stand_ins, repeat)
+            self._forms[key] = None if form.uploads else form
+        return self._forms.get(key)
 
     def _form(
         self, recording: Recording, client: Owner, operands: Sequence[Operand], repeat: int
-    ) -> _Form:
-        """The inputs' `data` is left in the request, and their buffers in `recording`."""
+    ) -> tuple[Form, list[bytes]]:
+        """Also gives the payloads. The inputs' buffers are left in `recording`."""
         session = recording.session
         request = program_pb2.RunProgramRequest()
         if repeat != 1:
@@ -159,32 +175,33 @@ class Prepared:
         new_buffers = self._results.in_new_buffers(session, open_rows)
         uploads = (*self._uploads.values(), *recording.uploads.values())
         plan = Plan.of(self._results, new_buffers, recording.footprint, uploads)
-        return _Form(plan, request, recording.uploads)
+        payloads = [_take_data(matrix) for matrix in request.inputs]
+        blank = Blank(request, [len(payload) for payload in payloads])
+        return Form(self._variants, plan, blank, recording.uploads), payloads
 
 
-class _PreparedRun(Call):
+class PreparedRun(Call):
     def __init__(
         self,
         session: Session,
         client: Owner,
-        program: Prepared,
-        form: _Form,
+        form: Form,
         payloads: Sequence[bytes],
         operands: object,
     ) -> None:
         super().__init__(session, client, form.plan, operands)
-        self._program = program
         self._form = form
         self._payloads = payloads
 
     def encode(self, connection: Connection) -> PreparedCall:
-        session, (plan, request, uploads) = self._session, self._form
+        variants, plan, blank, uploads = self._form
         if uploads:
-            request = copy.copy(request)
+            request = copy.copy(blank.request)
             for reference, upload in places_in(request, uploads):
-                reference.id = upload.on(connection, session.timeout).id
-        variant = self._program.variant(session, connection, plan.new_buffers)
-        return PreparedCall(variant, request, self._payloads)
+                reference.id = upload.on(connection, self._session.timeout).id
+            blank = Blank(request, [len(payload) for payload in self._payloads])
+        program = variants.get(self._session, connection, plan.new_buffers)
+        return PreparedCall(program, blank, self._payloads)
 
     def _execute(
         self, connection: Connection, timeout: float | None

@@ -51,6 +51,9 @@ class Results:
             elif not slot.written:
                 slot.output.ClearField("destination")
                 recorder.name(slot)
+        self._verbatim = all(map(_is_verbatim, self._wanted)) and all(
+            slot.typed and (slot.out is None or slot.written) for slot in recorder.slots
+        )
 
     def in_new_buffers(self, session: Session, open_rows: int = 0) -> frozenset[Slot]:
         """The results that stay on the server, or are too large for the reply."""
@@ -60,9 +63,22 @@ class Results:
         )
 
     def read(
-        self, session: Session, client: Owner, connection: Connection, responses: Responses
+        self,
+        session: Session,
+        client: Owner,
+        connection: Connection,
+        responses: Responses,
+        in_reply: bool,
     ) -> list[Any]:
-        """One result for each value."""
+        """One result for each value. With `in_reply`, none of them came in a new buffer."""
+        if self._verbatim and in_reply:  # Small calls spend much of their time here.
+            arrays: list[Any] = []
+            for slot, view, _ in self._wanted:
+                data = bytearray(slot.locate(responses[slot.step]).data)
+                array: NDArray[Any] = np.ndarray(view.shape, view.dtype, data)
+                arrays.append(array if view.shape else array[()])
+            return arrays
+
         matrices = {slot: slot.locate(responses[slot.step]) for slot in self.fetched}
         # Every new buffer gets its owner before anything can fail.
         buffers = {
@@ -144,6 +160,13 @@ def _as_stored(matrix: matrix_pb2.Matrix, slot: Slot) -> matrix_pb2.Matrix:
         matrix.rows, matrix.cols = 1, slot.packed_shape[-1]
         matrix.order, matrix.leading_dimension = matrix_pb2.ORDER_ROW_MAJOR, 0
     return matrix
+
+
+def _is_verbatim(wanted: _Wanted) -> bool:
+    """Whether its `data` in a reply is all of it, with the bytes that NumPy would give it."""
+    slot, view, out = wanted
+    plain = not (slot.packed_shape or view.quantized or view.dtype == _dtypes.E2M1)
+    return plain and out is None and view.is_whole and not view.is_open
 
 
 def _on_host(stored: NDArray[Any] | Quantized, slot: Slot, view: View) -> Any:

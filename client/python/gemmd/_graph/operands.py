@@ -26,10 +26,10 @@ _Tensor = TypeVar("_Tensor", bound=Tensor)
 
 
 def as_tensor(operand: Operand) -> Tensor:
-    if type(operand) is np.ndarray or isinstance(operand, Array | Quantized):
+    if type(operand) is np.ndarray or type(operand) is RemoteArray:
         return operand
     operand = unwrapped(operand)
-    return operand if isinstance(operand, RemoteArray) else host.as_numpy(operand)
+    return operand if isinstance(operand, Array | Quantized) else host.as_numpy(operand)
 
 
 def as_plain(name: str, operand: Operand) -> NDArray[Any] | Array:

@@ -1,6 +1,6 @@
 """Looking into the API's messages."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from google.protobuf.message import Message
@@ -23,11 +23,13 @@ def find(message: Message, kind: type[_Part]) -> Iterator[_Part]:
                 yield from find(child, kind)
 
 
-def responses_of(results: Iterable[program_pb2.OpResult], ops: Iterable[int]) -> Responses:
-    return {
-        op: getattr(result, result.WhichOneof("kind") or "")
-        for op, result in zip(ops, results, strict=True)
-    }
+def responses_of(results: Sequence[program_pb2.OpResult], ops: Iterable[int]) -> Responses:
+    """`ops` has the index of the op for each of the results."""
+    responses = {}
+    for position, op in enumerate(ops):  # Indexing a repeated field is faster than iterating.
+        result = results[position]
+        responses[op] = getattr(result, result.WhichOneof("kind") or "")
+    return responses
 
 
 def split(response: program_pb2.ExecuteResponse, calls: int) -> list[program_pb2.ExecuteResponse]:

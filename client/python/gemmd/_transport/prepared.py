@@ -5,9 +5,10 @@ forgotten the program, it is prepared again. If the server cannot keep it, or is
 how, the call is sent as an ordinary program.
 """
 
+import copy
 import dataclasses
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import grpc
@@ -15,7 +16,7 @@ import grpc
 from gemmd import _reasons
 from gemmd._errors import Error, make_error
 from gemmd._transport.endpoint import Endpoint
-from gemmd._transport.messages import Responses, responses_of
+from gemmd._transport.messages import Responses, field_header, responses_of
 from gemmd.v1 import call_pb2, prepared_pb2, program_pb2
 
 # After this many handles in a row turn out to be unknown, a call does without one.
@@ -29,36 +30,65 @@ class Preparation:
     request: prepared_pb2.PrepareProgramRequest
 
 
+class Blank:
+    """A `RunProgramRequest` that lacks its handle and its inputs' `data`, for many calls to share.
+
+    Attributes:
+        request: It describes each input in full, and never changes.
+        size: At least the bytes of a call, less its handle.
+    """
+
+    def __init__(self, request: program_pb2.RunProgramRequest, data_sizes: Sequence[int]) -> None:
+        self.request = request
+        settings = copy.copy(request)
+        settings.ClearField("inputs")
+        # A call is these pieces, with its handle in the first gap and its payloads in the others.
+        self._pieces = [b"", settings.SerializeToString(), b""]
+        for matrix, size in zip(request.inputs, data_sizes, strict=True):
+            head = matrix.SerializeToString()
+            head += field_header(matrix.DATA_FIELD_NUMBER, size) if size else b""
+            self._pieces += [
+                field_header(request.INPUTS_FIELD_NUMBER, len(head) + size) + head,
+                b"",
+            ]
+        self.size = sum(map(len, self._pieces)) + sum(data_sizes)
+
+    def encode(self, handle: bytes, payloads: Sequence[bytes], more_fields: bytes) -> bytes:
+        """Protobuf would take several times as long as this, and copy each payload twice."""
+        pieces = self._pieces.copy()
+        pieces[::2] = handle, more_fields, *payloads
+        return b"".join(pieces)
+
+    def fill(self, request: program_pb2.RunProgramRequest, payloads: Iterable[bytes]) -> None:
+        """Unlike `encode`, it takes payloads of any size."""
+        request.CopyFrom(self.request)
+        for matrix, payload in zip(request.inputs, payloads, strict=True):
+            if payload:
+                matrix.data = payload
+
+
 class PreparedCall(NamedTuple):
-    """One call. Calls that differ only in their payloads may share a `request`; none changes it.
+    """One call.
 
     Attributes:
         program: What it runs.
-        request: All but the handle and the inputs' `data`. It describes each input in full.
+        blank: Its request.
         payloads: The `data` of each input; empty for one that is in a buffer.
     """
 
     program: Preparation
-    request: program_pb2.RunProgramRequest
+    blank: Blank
     payloads: Sequence[bytes]
 
     @property
     def needs_handle(self) -> bool:
         """Whether it has no ordinary form, because an ordinary program cannot be repeated."""
-        return self.request.repeat > 1
-
-    def fill(self, request: program_pb2.RunProgramRequest, handle: str) -> None:
-        request.CopyFrom(self.request)
-        request.handle = handle
-        inputs = request.inputs
-        for index, payload in enumerate(self.payloads):
-            if payload:
-                inputs[index].data = payload
+        return self.blank.request.repeat > 1
 
     def as_ordinary(self) -> program_pb2.ExecuteRequest:
         """A program that first gives each input its name, by a copy. See `ordinary_responses`."""
         call = program_pb2.RunProgramRequest()
-        self.fill(call, "")
+        self.blank.fill(call, self.payloads)
         program = program_pb2.ExecuteRequest(options=call.options)
         for declared, matrix in zip(self.program.request.inputs, call.inputs, strict=True):
             program.ops.add(convert={"input": matrix, "output": {"name": declared.name}})
@@ -71,12 +101,13 @@ class PreparedCall(NamedTuple):
         )
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Handle:
     """A server's answer to `PrepareProgram`."""
 
-    text: str
-    returning_ops: Sequence[int]
+    def __init__(self, reply: prepared_pb2.PrepareProgramResponse) -> None:
+        self.text = reply.handle
+        self.as_field = program_pb2.RunProgramRequest(handle=reply.handle).SerializeToString()
+        self.returning_ops = tuple(reply.returning_ops)
 
 
 class Handles:
@@ -113,7 +144,7 @@ class Handles:
                 )
                 raise make_error(error.code, message) from None
             raise
-        handle = self._known[program] = Handle(reply.handle, tuple(reply.returning_ops))
+        handle = self._known[program] = Handle(reply)
         return handle
 
     def forget(self, program: Preparation, handle: Handle) -> None:
@@ -124,16 +155,19 @@ class Handles:
         self, call: PreparedCall, request_id: str, timeout: float | None
     ) -> tuple[Responses, call_pb2.CallStats]:
         """Makes a unary call."""
+        more_fields = b""
+        if request_id:  # Protobuf merges these options into the blank's.
+            options = call_pb2.CallOptions(request_id=request_id)
+            more_fields = program_pb2.RunProgramRequest(options=options).SerializeToString()
         for misses in range(1, MOST_MISSES + 1):
-            handle = self.get(call.program, timeout, call.needs_handle)
+            handle = self._known.get(call.program) or self.get(
+                call.program, timeout, call.needs_handle
+            )
             if handle is None:
                 break
-            request = program_pb2.RunProgramRequest()
-            call.fill(request, handle.text)
-            if request_id:
-                request.options.request_id = request_id
+            request = call.blank.encode(handle.as_field, call.payloads, more_fields)
             try:
-                reply = self._endpoint.call_once(request, prepared_pb2.RunProgramResponse, timeout)
+                encoded = self._endpoint.call_raw_once("RunProgram", request, timeout)
             except Error as error:
                 replaced_by_older = error.code == grpc.StatusCode.UNIMPLEMENTED
                 if error.reason != _reasons.PROGRAM_NOT_FOUND and not replaced_by_older:
@@ -142,6 +176,7 @@ class Handles:
                 if misses == MOST_MISSES and call.needs_handle:
                     raise
             else:
+                reply = prepared_pb2.RunProgramResponse.FromString(encoded)
                 return responses_of(reply.results, handle.returning_ops), reply.stats
         program = call.as_ordinary()
         program.options.request_id = request_id

@@ -58,8 +58,7 @@ class Submission:
             self.ordinary = self.program
             self.size = _ENTRY_BYTES + len(self.program)
         else:
-            payloads = sum(len(payload) + 16 for payload in self.program.payloads)
-            self.size = _ENTRY_BYTES + self.program.request.ByteSize() + payloads
+            self.size = _ENTRY_BYTES + self.program.blank.size
 
     @property
     def prepared(self) -> PreparedCall | None:
@@ -82,7 +81,7 @@ class Submission:
             and self.handle is other.handle
             and self.failures_seen == other.failures_seen
             and (self.deadline is None) == (other.deadline is None)
-            and (mine.request is theirs.request or mine.request == theirs.request)
+            and (mine.blank is theirs.blank or mine.blank.request == theirs.blank.request)
         )
 
     def responses_in(self, response: program_pb2.ExecuteResponse) -> Responses:
@@ -102,8 +101,8 @@ def encode(tag: int, group: list[Submission]) -> bytes:
     if first.handle:
         calls = [call for one in group if (call := one.prepared)]
         payloads = [b"".join(parts) for parts in zip(*(c.payloads for c in calls), strict=True)]
-        calls[0]._replace(payloads=payloads).fill(tagged.prepared, first.handle.text)
-        tagged.calls = len(calls)
+        calls[0].blank.fill(tagged.prepared, payloads)
+        tagged.prepared.handle, tagged.calls = first.handle.text, len(calls)
         head = tagged.SerializeToString()
     else:
         head = tagged.SerializeToString()
