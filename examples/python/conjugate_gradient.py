@@ -1,7 +1,7 @@
 """Fits a Gaussian process by conjugate gradients, entirely on the server in $GEMMD_SERVER.
 
-The matrix, the vectors and the coefficients stay there. One call runs ten iterations and returns
-one number.
+The matrix, the vectors and the coefficients stay there. One iteration is a prepared program, and
+a call repeats it ten times and returns one number.
 """
 
 import numpy as np
@@ -19,20 +19,20 @@ def solve(gpu: gemmd.Client, matrix: gemmd.RemoteArray, b: gemmd.RemoteArray) ->
     """The x with `matrix @ x == b`, for a symmetric positive definite matrix."""
     x, residual, direction = gpu.zeros(b.shape), gpu.put(b), gpu.put(b)
 
-    # Recorded once. Each run continues from where the last one left the three vectors.
+    # One iteration. Each continues from where the last one left the three vectors.
     program = gpu.program()
+    previous = program.matmul(residual, residual)
+    image = program.matmul(matrix, direction)
+    step = previous / (direction @ image)
+    program.add(x, step * direction, out=x)
+    program.subtract(residual, step * image, out=residual)
     error = program.matmul(residual, residual)
-    for _ in range(ITERATIONS_PER_CALL):
-        image = program.matmul(matrix, direction)
-        step = error / (direction @ image)
-        program.add(x, step * direction, out=x)
-        program.subtract(residual, step * image, out=residual)
-        previous, error = error, program.matmul(residual, residual)
-        program.add(residual, error / previous * direction, out=direction)
+    program.add(residual, error / previous * direction, out=direction)
+    iterate = program.prepare(error)
 
     norm = float(b @ b) ** 0.5
     for call in range(1, MAX_CALLS + 1):
-        relative = program.run(error) ** 0.5 / norm
+        relative = iterate(repeat=ITERATIONS_PER_CALL) ** 0.5 / norm
         print(f"{call * ITERATIONS_PER_CALL:4} iterations: residual {relative:.1e}")
         if relative < TOLERANCE:
             return x

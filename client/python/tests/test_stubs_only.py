@@ -4,8 +4,17 @@ import uuid
 
 import grpc
 import numpy as np
+import pytest
 
-from gemmd.v1 import buffer_pb2, gemm_pb2, matrix_pb2, service_pb2, service_pb2_grpc
+from gemmd.v1 import (
+    buffer_pb2,
+    gemm_pb2,
+    matrix_pb2,
+    prepared_pb2,
+    program_pb2,
+    service_pb2,
+    service_pb2_grpc,
+)
 
 
 def test_upload_publish_multiply_and_read_back(server, ints):
@@ -60,3 +69,41 @@ def test_upload_publish_multiply_and_read_back(server, ints):
             stub.DeleteBuffer(buffer_pb2.DeleteBufferRequest(buffer=buffer))
 
     np.testing.assert_array_equal(np.frombuffer(data, "<f4").reshape(d.rows, d.cols), x @ weights)
+
+
+def test_prepare_run_and_pack_calls_on_a_stream(server, ints):
+    weights, batches = ints(4, 3), ints(5, 2, 4)
+    f32 = matrix_pb2.DATA_TYPE_F32
+    product = {
+        "a": {"value": "x"},
+        "b": {"type": f32, "rows": 4, "cols": 3, "data": weights.tobytes()},
+    }
+
+    with grpc.insecure_channel(server.address) as channel:
+        stub = service_pb2_grpc.GemmServiceStub(channel)
+        prepared = stub.PrepareProgram(
+            prepared_pb2.PrepareProgramRequest(
+                inputs=[{"name": "x", "type": f32, "cols": 4, "open_rows": True}],
+                ops=[{"gemm": product}],
+            )
+        )
+        assert prepared.returning_ops == [0]
+        call = program_pb2.RunProgramRequest(
+            handle=prepared.handle, inputs=[{"data": batches.tobytes()}]
+        )
+        d = stub.RunProgram(call).results[0].gemm.d
+        assert (d.rows, d.cols, d.data) == (10, 3, (batches @ weights).tobytes())
+
+        # The same bytes, as five calls of two rows each.
+        entry = {"tag": 100, "prepared": call, "calls": len(batches)}
+        products = {}
+        for reply in stub.ExecuteStream(iter([program_pb2.ExecuteStreamRequest(programs=[entry])])):
+            for result in reply.results:
+                data = np.frombuffer(result.response.results[0].gemm.d.data, "<f4")
+                products.update(enumerate(data.reshape(max(result.calls, 1), 2, 3), result.tag))
+        np.testing.assert_array_equal([products[tag] for tag in range(100, 105)], batches @ weights)
+
+        call.handle = "unknown"
+        with pytest.raises(grpc.RpcError) as caught:
+            stub.RunProgram(call)
+        assert caught.value.code() == grpc.StatusCode.NOT_FOUND

@@ -1,0 +1,97 @@
+"""Small operations that keep coming back become prepared programs, and nothing else changes."""
+
+import gc
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import gemmd
+from servers import eventually
+
+
+@pytest.fixture
+def gpu(proxy):
+    with gemmd.connect(proxy.address, timeout=60) as client:
+        yield client
+
+
+def until_replayed(proxy, call):
+    before = proxy.calls["RunProgram"]
+    eventually(lambda: (call(), proxy.calls["RunProgram"] > before + 1)[1])
+
+
+@pytest.mark.parametrize(
+    ("shapes", "operation", "expected"),
+    [
+        ([(3, 4), (4, 5)], lambda gpu, a, b: gpu.matmul(a, b), np.matmul),
+        ([(4, 3), (4,)], lambda gpu, a, b: gpu.matmul(a.T, b), lambda a, b: a.T @ b),
+        ([(2, 3, 4), (4,)], lambda gpu, a, b: gpu.matmul(a, b), np.matmul),
+        ([(4,), (4,)], lambda gpu, a, b: gpu.matmul(a, b), np.matmul),
+        (
+            [(3, 4), (4, 5), (5,)],
+            lambda gpu, a, b, bias: gpu.gemm(a, b, bias=bias, alpha=2.0, activation="relu"),
+            lambda a, b, bias: np.maximum(2 * a @ b + bias, 0),
+        ),
+        ([(3, 4)], lambda gpu, x: gpu.multiply(x, 0.5, keep=True).numpy(), lambda x: x / 2),
+        ([(9,)], lambda gpu, x: gpu.top_k(x, 2)[0], lambda x: np.sort(x)[:-3:-1]),
+    ],
+)
+def test_results_are_the_same(gpu, proxy, ints, shapes, operation, expected):
+    def check():
+        arrays = [ints(*shape) for shape in shapes]
+        result = operation(gpu, *arrays)
+        assert type(result) is type(expected(*arrays))
+        assert_array_equal(result, expected(*arrays), strict=True)
+
+    until_replayed(proxy, check)
+
+
+def test_futures_are_replayed_too(gpu, proxy, ints):
+    w = ints(5, 4)
+    weights = gpu.put(w)
+
+    def replayed():
+        batches = [ints(2, 4) for _ in range(20)]
+        futures = [(gpu.futures.matmul(x, weights.T), *gpu.futures.top_k(x, 1)) for x in batches]
+        for x, (product, best, _) in zip(batches, futures, strict=True):
+            assert_array_equal(product.result(), x @ w.T)
+            assert_array_equal(best.result(), x.max(1, keepdims=True))
+        return proxy.stream_entries[-1].HasField("prepared")
+
+    eventually(replayed)
+
+
+def test_signatures_that_python_takes_for_equal_are_told_apart(gpu, proxy, ints):
+    x, b = np.ones(2, np.int32), ints(2, 2)
+    remote, other = gpu.put(b), gpu.put(-b)
+    for number in (1, 1.0, np.float32(1), 0.0, -0.0):
+        until_replayed(proxy, lambda number=number: gpu.multiply(x, number))
+        assert gpu.multiply(x, number).tobytes() == (x * number).tobytes()
+    for operand, values in [(remote, b), (remote.T, b.T), (other, -b)]:
+        until_replayed(proxy, lambda operand=operand: gpu.matmul(x, operand))
+        assert_array_equal(gpu.matmul(x, operand), x @ values)
+
+
+def test_what_a_program_would_do_differently_is_not_replayed(gpu, proxy, ints):
+    total = gpu.zeros((2, 2), np.float32)
+    for count in range(1, 41):
+        a, row, out = ints(2, 2), ints(2), np.zeros((2, 2), np.float32)
+        assert_array_equal(gpu.gemm(a, a, row), a @ a + row)
+        assert_array_equal(gpu.gemm(a, a, alpha=np.array([count])), count * a @ a)
+        assert_array_equal(gpu.with_options(reproducible=True).matmul(a, a), a @ a)
+        assert gpu.matmul(a, a, out=out) is out
+        assert gpu.add(total, 1, out=total) is total
+    assert proxy.calls["RunProgram"] == 0
+
+
+def test_the_cache_keeps_no_array_alive(gpu, proxy, ints):
+    weights = [gpu.put(ints(4, 4))]
+    buffer_id = weights[0].id
+    until_replayed(proxy, lambda: gpu.matmul(ints(2, 4), weights[0]))
+    gc.disable()
+    try:
+        weights.clear()
+        eventually(lambda: buffer_id not in {buffer.id for buffer in gpu.buffers()})
+    finally:
+        gc.enable()
