@@ -160,6 +160,7 @@ class Fleet:
             self._wake.set()
         with self._closing:
             self._close_doors()
+        self.futures.close()
         self.finishers.close()
         _open_fleets.discard(self)
 

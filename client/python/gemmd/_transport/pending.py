@@ -49,6 +49,13 @@ class Pending:
         with self._changed:
             self._changed.wait_for(lambda: not self._deadlines)
 
+    def close(self) -> None:
+        """Lets the thread end now, rather than at a deadline that no entry has any more."""
+        with self._changed:
+            if self._wakes_at < math.inf:
+                self._wakes_at = 0
+                self._changed.notify_all()
+
     def _watch(self) -> None:
         while due := self._next_due():
             while due:
