@@ -1,6 +1,7 @@
 """The client."""
 
 import functools
+import inspect
 import operator
 import os
 import threading
@@ -16,7 +17,6 @@ from numpy.typing import DTypeLike, NDArray
 from gemmd import _dtypes
 from gemmd._aio import Aio
 from gemmd._calls import resident
-from gemmd._calls.call import arranged
 from gemmd._calls.recording import Recording
 from gemmd._calls.run import Run
 from gemmd._errors import make_error
@@ -26,8 +26,9 @@ from gemmd._graph.quantized import Quantized
 from gemmd._graph.remote_array import RemoteArray, unwrapped
 from gemmd._graph.value import Value
 from gemmd._graph.view import Shape
+from gemmd._ops.base import replayable
 from gemmd._ops.operations import Operations
-from gemmd._ops.products import Precision
+from gemmd._ops.products import Precision, Products
 from gemmd._ops.swizzles import Group, mxfp8_scales_size
 from gemmd._program import Program
 from gemmd._replay import Replays
@@ -42,6 +43,7 @@ from gemmd._transport.session import Session
 from gemmd.v1 import buffer_pb2, call_pb2, matrix_pb2, service_pb2
 
 _DEFAULT_ADDRESS = "127.0.0.1:50051"
+_matmul = inspect.unwrap(Products.matmul)  # `Client.matmul` has already looked for a replay.
 _LEASE_RANGE = (1, 24 * 60 * 60)
 
 
@@ -176,6 +178,7 @@ class Client(Operations[Any]):
         request = service_pb2.GetServerInfoRequest()
         return self._session.call(request, service_pb2.GetServerInfoResponse)
 
+    @replayable
     def matmul(
         self,
         a: Operand,
@@ -188,8 +191,8 @@ class Client(Operations[Any]):
     ) -> Any:
         left, right = as_tensor(a), as_tensor(b)
         if left.dtype not in _dtypes.WIDENED and right.dtype not in _dtypes.WIDENED:
-            return super().matmul(
-                left, right, precision=precision, out_dtype=out_dtype, keep=keep, out=out
+            return _matmul(
+                self, left, right, precision=precision, out_dtype=out_dtype, keep=keep, out=out
             )
         # The server has no bool or wide unsigned types, but wrapping int64 gives the same result.
         dtype = _dtypes.promote(_dtypes.native(left.dtype), _dtypes.native(right.dtype))
@@ -334,8 +337,10 @@ class Client(Operations[Any]):
     def _replay(
         self, operation: Callable[..., Any], arguments: tuple[Any, ...], settings: dict[str, Any]
     ) -> Any:
-        call = self._replays.call(self._session, self, operation, arguments, settings, False)
-        return arranged(call.wait()) if call else operation(self, *arguments, **settings)
+        session = self._session
+        if found := self._replays.find(session, self, operation, arguments, settings, False):
+            return found[0].wait(session, self, found[1])
+        return operation(self, *arguments, **settings)
 
 
 class _UnpickledClient(Client):

@@ -41,9 +41,13 @@ class Futures(Operations[Future[Any]]):
     def _replay(
         self, operation: Callable[..., Any], arguments: tuple[Any, ...], settings: dict[str, Any]
     ) -> Any:
-        call = self._replays.call(self._session, self._client, operation, arguments, settings, True)
-        if call is None:
+        found = self._replays.find(
+            self._session, self._client, operation, arguments, settings, True
+        )
+        if found is None:
             return operation(self, *arguments, **settings)
+        replay, payloads = found
+        call = replay.call(self._session, self._client, payloads, (arguments, settings))
         return arranged(_start(call, call.plan.results.count))
 
 

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from gemmd._calls.call import Call
-from gemmd._calls.prepared import Form, Prepared, PreparedRun
+from gemmd._calls.prepared import Form, Prepared
 from gemmd._calls.recording import is_small
+from gemmd._calls.replay import Replay
 from gemmd._errors import Error
 from gemmd._graph.remote_array import Owner, RemoteArray
 from gemmd._program import Program
@@ -32,7 +32,7 @@ _PLAIN = frozenset((type(None), bool, int, str))
 class _Entry:
     calls: int = 0
     prepares_at: int = _CALLS_BEFORE_PREPARING
-    form: Form | None = None
+    replay: Replay | None = None
 
 
 class Replays:
@@ -41,7 +41,7 @@ class Replays:
     def __init__(self) -> None:
         self._entry = functools.lru_cache(_MOST_SIGNATURES, typed=True)(lambda *signature: _Entry())
 
-    def call(
+    def find(
         self,
         session: Session,
         client: Owner,
@@ -49,59 +49,53 @@ class Replays:
         arguments: tuple[Any, ...],
         settings: dict[str, Any],
         deferred: bool,
-    ) -> Call | None:
-        """None if the operation is to be recorded and sent as usual."""
+    ) -> tuple[Replay, list[bytes]] | None:
+        """The replay and its payloads, or None if the operation is to be recorded as usual."""
         # A reproducible call must not change its form between one time and the next.
         if session.reproducible or not session.fleet.limits.max_tenant_programs:
             return None
+        # This is most of a small call's time in the client, so the common kinds come first, inline.
         values = (*arguments, *settings.values())
         signature: list[Hashable] = [operation, *settings]
         arrays = []
         for value in values:
             kind = type(value)
             if kind is np.ndarray:
-                if value.size <= 1 or not is_small(session, value):  # One may be a coefficient.
-                    return None
                 signature += value.dtype, value.shape
                 arrays.append(value)
+            elif kind is RemoteArray:
+                buffer = value._buffer
+                if deferred and buffer.written_by_futures:
+                    return None  # Each write would wait for the reads before it: see `Backlog`.
+                signature += buffer.id, buffer.name, value._view
             elif kind in _PLAIN:
                 signature.append(value)
-            elif (part := _signature_of(value, deferred)) is not None:
-                signature.append(part)
+            elif isinstance(value, float | complex | np.number):
+                signature.append((kind, np.asarray(value).tobytes()))  # This tells -0 from 0.
+            elif isinstance(value, type | np.dtype):
+                signature.append(value)
             else:
                 return None
+        if session.shared_memory.holds_any(arrays):
+            return None
 
         entry = self._entry(*signature)
-        if entry.form:
-            return PreparedRun(session, client, entry.form, [x.tobytes() for x in arrays], values)
+        if entry.replay:
+            return entry.replay, list(map(np.ndarray.tobytes, arrays))
         entry.calls += 1
-        if entry.calls >= entry.prepares_at:
+        # An array of one element may be a coefficient, which is recorded by its value.
+        if entry.calls >= entry.prepares_at and all(x.size > 1 and is_small(x) for x in arrays):
             entry.prepares_at *= 2
-            program = _record(session, client, operation, arguments, settings)
+            program = _record(session, client, operation.__name__, arguments, settings)
             if program and (form := program.small_form(session, client, arrays)):
                 session.fleet.finishers.submit(lambda: _adopt(session, program, form, entry))
         return None
 
 
-def _signature_of(value: object, deferred: bool) -> Hashable:
-    """For the arguments that become part of the program. None for one that cannot."""
-    if type(value) is RemoteArray:
-        buffer = value._buffer
-        # A write would have to wait for the answer to each prepared read: see `Backlog`.
-        if deferred and buffer.written_by_futures:
-            return None
-        return buffer.id, buffer.name, value._view
-    if isinstance(value, float | complex | np.number):
-        return type(value), np.asarray(value).tobytes()  # Unlike the number, this tells -0 from 0.
-    if isinstance(value, type | np.dtype):
-        return type(value), value
-    return None
-
-
 def _record(
     session: Session,
     client: Owner,
-    operation: Callable[..., Any],
+    operation: str,
     arguments: tuple[Any, ...],
     settings: dict[str, Any],
 ) -> Prepared | None:
@@ -113,7 +107,9 @@ def _record(
 
     try:
         arguments = tuple(map(stand_in, arguments))
-        result = operation(program, *arguments, **{k: stand_in(v) for k, v in settings.items()})
+        result = getattr(program, operation)(
+            *arguments, **{k: stand_in(v) for k, v in settings.items()}
+        )
     except (TypeError, ValueError, IndexError):
         return None
     recording = program._recording
@@ -126,4 +122,4 @@ def _adopt(session: Session, program: Prepared, form: Form, entry: _Entry) -> No
     """Calls go on as usual until a server has accepted the program."""
     with contextlib.suppress(Error):
         if program.check(session):
-            entry.form = form
+            entry.replay = Replay(form, session.lease)

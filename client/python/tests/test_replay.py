@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import gemmd
-from servers import eventually
+from servers import Proxy, Server, eventually
 
 
 @pytest.fixture
@@ -83,6 +83,25 @@ def test_what_a_program_would_do_differently_is_not_replayed(gpu, proxy, ints):
         assert gpu.matmul(a, a, out=out) is out
         assert gpu.add(total, 1, out=total) is total
     assert proxy.calls["RunProgram"] == 0
+
+
+def test_a_replay_outlives_its_handle_and_explains_a_changed_name(ints):
+    with (
+        Server("--max_tenant_programs=1") as server,
+        Proxy(server.address) as proxy,
+        gemmd.connect(proxy.address) as gpu,
+    ):
+        x, w = ints(2, 4), ints(4, 3)
+        weights = gpu.put(w, name="w")
+        until_replayed(proxy, lambda: gpu.matmul(x, weights))
+        gpu.program().prepare()
+        proxy.calls.clear()
+        proxy.replies_to_lose["RunProgram"] = 1
+        assert_array_equal(gpu.matmul(x, weights), x @ w)
+        assert (proxy.calls["PrepareProgram"], proxy.calls["Gemm"]) == (1, 0)
+        gpu.put(w[:, :2], name="w")
+        with pytest.raises(gemmd.InvalidArgumentError, match="get it again"):
+            gpu.matmul(x, weights)
 
 
 def test_the_cache_keeps_no_array_alive(gpu, proxy, ints):

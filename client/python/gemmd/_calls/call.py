@@ -93,7 +93,7 @@ class Call(abc.ABC):
 
     def wait(self) -> list[Any]:
         """Runs it as a unary call."""
-        return self._session.router.run(self.plan.needs, self._session.timeout, self._attempt)
+        return self._session.run(self.needs, self.attempt)
 
     def start(self, arrange: Callable[[list[Any]], _T]) -> Future[_T]:
         """Runs it on a stream. The future's result is `arrange` of the results."""
@@ -110,10 +110,7 @@ class Call(abc.ABC):
         """Uploads the operands to a replica, and makes the unary call once."""
 
     def finish(self, connection: Connection, responses: Responses) -> list[Any]:
-        plan = self.plan
-        return plan.results.read(
-            self._session, self._client, connection, responses, not plan.new_buffers
-        )
+        return self.plan.results.read(self._session, self._client, connection, responses)
 
     def discard(self, connection: Connection, responses: Responses) -> None:
         self.plan.results.discard(connection, responses)
@@ -124,7 +121,8 @@ class Call(abc.ABC):
                 upload.forget(connection)
         explain_republication(self._session, connection, self.plan.names, error)
 
-    def _attempt(self, connection: Connection, timeout: float | None) -> list[Any]:
+    def attempt(self, connection: Connection, timeout: float | None) -> list[Any]:
+        """Runs it once, as a unary call to that replica."""
         writes = self.plan.access.writes
         if (writes or self.plan.new_buffers) and not self._request_id:
             self._request_id = new_request_id()

@@ -56,17 +56,22 @@ class _Variants:
         self, session: Session, connection: Connection, new_buffers: frozenset[Slot]
     ) -> Preparation:
         """The one for that replica, which gets the large constants first."""
-        key: Hashable = new_buffers
-        if self._uploads:
-            key = key, *(one.on(connection, session.timeout).id for one in self._uploads.values())
+        ids = {key: one.on(connection, session.timeout).id for key, one in self._uploads.items()}
+        return self.with_uploads_at(ids, new_buffers, session.lease)
+
+    def with_uploads_at(
+        self, ids: dict[str, str], new_buffers: frozenset[Slot], lease: float
+    ) -> Preparation:
+        """`ids` has the buffer of each large constant, by its stand-in id."""
+        key = (new_buffers, *ids.values())
         if key not in self._made:
             request = copy.copy(self._request)
-            for reference, upload in places_in(request, self._uploads):
-                reference.id = upload.on(connection, session.timeout).id
+            for reference, _ in places_in(request, self._uploads):
+                reference.id = ids[reference.id]
             ops = (request.ops[step] for step in {slot.step for slot in self._names})
             outputs = {one.name: one for op in ops for one in find(op, matrix_pb2.Output)}
             for slot, name in self._names.items():
-                set_destination(outputs[name], slot, slot in new_buffers, session.lease)
+                set_destination(outputs[name], slot, slot in new_buffers, lease)
             self._made.setdefault(key, Preparation(request))
         return self._made[key]
 
@@ -123,11 +128,11 @@ class Prepared:
         keep_alive: object,
     ) -> Call:
         """With `deferred`, the call runs after the caller may have changed the operands."""
-        small = [one for one in operands if type(one) is np.ndarray and is_small(session, one)]
-        if len(small) == len(operands) and (
-            form := self.small_form(session, client, small, repeat)
-        ):
-            return PreparedRun(session, client, form, [one.tobytes() for one in small], keep_alive)
+        small = [one for one in operands if type(one) is np.ndarray and is_small(one)]
+        if len(small) == len(operands) and not session.shared_memory.holds_any(small):
+            form = self.small_form(session, client, small, repeat)
+            if form:
+                return PreparedRun(session, client, form, [x.tobytes() for x in small], keep_alive)
         recording = Recording(session, client, deferred)
         form, payloads = self._form(recording, client, operands, repeat)
         return PreparedRun(session, client, form, payloads, (keep_alive, recording))

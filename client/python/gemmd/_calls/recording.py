@@ -22,13 +22,9 @@ _SMALL_BYTES = 128 << 10
 _VERBATIM = frozenset(_dtypes.TO_WIRE) - {_dtypes.E2M1}
 
 
-def is_small(session: Session, array: NDArray[Any]) -> bool:
+def is_small(array: NDArray[Any]) -> bool:
     """Whether the array may travel as `array.tobytes()`, and so cheaply that its order is moot."""
-    return (
-        array.nbytes <= _SMALL_BYTES
-        and array.dtype in _VERBATIM
-        and not session.shared_memory.holds(array)
-    )
+    return array.nbytes <= _SMALL_BYTES and array.dtype in _VERBATIM
 
 
 class InlineBudget:

@@ -51,9 +51,13 @@ class Results:
             elif not slot.written:
                 slot.output.ClearField("destination")
                 recorder.name(slot)
-        self._verbatim = all(map(_is_verbatim, self._wanted)) and all(
-            slot.typed and (slot.out is None or slot.written) for slot in recorder.slots
-        )
+        self._whole_reply = all(x.typed and (x.out is None or x.written) for x in recorder.slots)
+
+    def verbatim(self) -> list[tuple[Slot, View]] | None:
+        """The values, if each is just the `data` of a result and the reply holds nothing else."""
+        if self._whole_reply and all(map(_is_verbatim, self._wanted)):
+            return [(slot, view) for slot, view, _ in self._wanted]
+        return None
 
     def in_new_buffers(self, session: Session, open_rows: int = 0) -> frozenset[Slot]:
         """The results that stay on the server, or are too large for the reply."""
@@ -63,22 +67,9 @@ class Results:
         )
 
     def read(
-        self,
-        session: Session,
-        client: Owner,
-        connection: Connection,
-        responses: Responses,
-        in_reply: bool,
+        self, session: Session, client: Owner, connection: Connection, responses: Responses
     ) -> list[Any]:
-        """One result for each value. With `in_reply`, none of them came in a new buffer."""
-        if self._verbatim and in_reply:  # Small calls spend much of their time here.
-            arrays: list[Any] = []
-            for slot, view, _ in self._wanted:
-                data = bytearray(slot.locate(responses[slot.step]).data)
-                array: NDArray[Any] = np.ndarray(view.shape, view.dtype, data)
-                arrays.append(array if view.shape else array[()])
-            return arrays
-
+        """One result for each value."""
         matrices = {slot: slot.locate(responses[slot.step]) for slot in self.fetched}
         # Every new buffer gets its owner before anything can fail.
         buffers = {

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import threading
+import time
 from collections.abc import Callable, Collection
 from typing import NamedTuple, TypeVar
 
@@ -80,16 +81,18 @@ class Router:
         self, needs: Needs, timeout: float | None, attempt: Callable[[Connection, float | None], _T]
     ) -> _T:
         """Calls `attempt` with a replica and a timeout until it returns or fails for good."""
-        retries = Retries(timeout)
-        connection, timeout = self.choose(needs, timeout), retries.time_left()
+        started, retries = time.monotonic(), None
+        connection = self.choose(needs, timeout)
+        left = timeout and max(timeout - (time.monotonic() - started), 1e-9)
         while True:
             try:
-                return attempt(connection, timeout)
+                return attempt(connection, left)
             except Error as error:
+                retries = retries or Retries(timeout and timeout - (time.monotonic() - started))
                 successor = self.after_failure(needs, connection, error, retries)
                 if successor is None:
                     raise
-            connection, timeout = successor, retries.wait()
+            connection, left = successor, retries.wait()
 
     def after_failure(
         self, needs: Needs, failed: Connection, error: Error, retries: Retries

@@ -6,6 +6,7 @@ import os
 import socket
 import threading
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import grpc
@@ -60,8 +61,8 @@ class SharedMemory:
             self._regions = [*(old for old in self._regions if old()), weakref.ref(region)]
         return array
 
-    def holds(self, array: NDArray[Any]) -> bool:
-        return bool(self._regions) and self._region_of(array) is not None
+    def holds_any(self, arrays: Iterable[NDArray[Any]]) -> bool:
+        return bool(self._regions) and any(self._region_of(one) is not None for one in arrays)
 
     def refer(self, array: NDArray[Any], message: matrix_pb2.Matrix | matrix_pb2.Output) -> bool:
         """Points `message` at a batch of matrices in place, if it is shared and strides allow."""

@@ -1,0 +1,64 @@
+"""The shortest way through a small prepared call."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gemmd._calls.call import Call, arranged
+from gemmd._calls.prepared import Form, PreparedRun
+from gemmd._errors import DeadlineExceededError, Error
+from gemmd._graph.remote_array import Owner
+from gemmd._transport.connection import Connection
+from gemmd._transport.retries import is_transient
+from gemmd._transport.session import Session
+from gemmd.v1 import prepared_pb2
+
+_parse_reply = prepared_pb2.RunProgramResponse.FromString
+
+
+class Replay:
+    """Makes calls of one form, which has no large constants and writes no buffer. Thread-safe.
+
+    A thread that has slept through a call comes back to cold caches, where each Python function
+    costs microseconds. So the usual case, one plain result and a handle that the server knows, is
+    done here in one piece. Anything else is left to `PreparedRun`.
+    """
+
+    def __init__(self, form: Form, lease: float) -> None:
+        self._form = form
+        values = form.plan.results.verbatim() or []
+        self._result = values[0] if len(values) == 1 and not form.plan.new_buffers else None
+        self._program = form.variants.with_uploads_at({}, form.plan.new_buffers, lease)
+        ops = self._program.request.ops
+        self._op = (ops[values[0][0].step].WhichOneof("kind") or "") if values else ""
+
+    def call(
+        self, session: Session, client: Owner, payloads: list[bytes], operands: object
+    ) -> Call:
+        return PreparedRun(session, client, self._form, payloads, operands)
+
+    def wait(self, session: Session, client: Owner, payloads: list[bytes]) -> Any:
+        """Makes a unary call, and returns its result or a tuple of them."""
+        if self._result is None:
+            return arranged(self.call(session, client, payloads, None).wait())
+        slot, view = self._result
+
+        def attempt(connection: Connection, timeout: float | None) -> Any:
+            if handle := connection.handles.known(self._program):
+                request = self._form.blank.encode(handle.as_field, payloads, b"")
+                try:
+                    reply = _parse_reply(
+                        connection.endpoint.call_raw_once("RunProgram", request, timeout)
+                    )
+                except Error as error:
+                    if is_transient(error) or isinstance(error, DeadlineExceededError):
+                        raise  # After a refusal, the long way finds the cause or the cure.
+                else:
+                    session.last_call.stats = reply.stats
+                    data = slot.locate(getattr(reply.results[0], self._op)).data
+                    array: NDArray[Any] = np.ndarray(view.shape, view.dtype, bytearray(data))
+                    return array if view.shape else array[()]
+            return arranged(self.call(session, client, payloads, None).attempt(connection, timeout))
+
+        return session.router.run(self._form.plan.needs, session.timeout, attempt)
