@@ -192,8 +192,8 @@ TEST(PlannerTest, StopsWhenItIsInterruptedOrThePlanOutgrowsItsRequest) {
     PickyOracle oracle;
     return Plan(flow, kHopper, oracle, interrupt).status();
   };
-  EXPECT_TRUE(plan(1000, NeverInterrupt).ok());
-  EXPECT_TRUE(absl::IsCancelled(plan(1000, [] { return absl::CancelledError(); })));
+  EXPECT_TRUE(plan(1 << 20, NeverInterrupt).ok());
+  EXPECT_TRUE(absl::IsCancelled(plan(1 << 20, [] { return absl::CancelledError(); })));
   EXPECT_EQ(ReasonOf(plan(1 << 30, NeverInterrupt)), Reason::kLimitExceeded);
 }
 
