@@ -1,5 +1,6 @@
 """What goes on around a long-lived client: frozen servers, new tokens and weights, and proxies."""
 
+import functools
 import socket
 import threading
 import time
@@ -81,13 +82,15 @@ def test_no_call_fails_while_the_token_is_replaced(tmp_path, monkeypatch, notice
     write(accepted, f"team {OLD_TOKEN}\nteam {NEW_TOKEN}\n")
     write(own, OLD_TOKEN)
     with (
-        Server(f"--tokens_file={accepted}") as server,
+        # The delay keeps some futures in flight at all times.
+        Server(f"--tokens_file={accepted}", "--max_batch_delay=15ms") as server,
         gemmd.connect(server.address, token_file=own) as gpu,
     ):
-        state, futures = gpu.zeros(1, np.int64), []
+        state, futures = gpu.zeros((1, 1), np.int64), []
 
         def count_until(condition):
-            eventually(lambda: futures.append(gpu.futures.add(state, 1, out=state)) or condition())
+            add_one = functools.partial(gpu.futures.gemm, [[1]], [[1]], state, out=state)
+            eventually(lambda: futures.append(add_one()) or condition())
 
         count_until(lambda: futures[-1].result() is state)
         write(own, NEW_TOKEN)
