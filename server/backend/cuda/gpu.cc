@@ -8,6 +8,10 @@
 #include <absl/strings/str_split.h>
 
 namespace gemmd::server {
+
+// In lt_import.cc. It must succeed before any call of cuBLASLt.
+absl::Status LoadCublas();
+
 namespace {
 
 constexpr int kLeastCapability = 80;
@@ -58,6 +62,12 @@ absl::Status OpenGpu(int device, Gpu& gpu) {
     if (error == cudaErrorNoDevice && device > 0) return NoSuchDevice(device);
     return absl::NotFoundError(
         absl::StrCat("no GPU is available (", cudaGetErrorString(error), ")"));
+  }
+
+  if (const absl::Status loaded = LoadCublas(); !loaded.ok()) {
+    return absl::NotFoundError(
+        absl::StrCat("no GPU is available (cuBLAS cannot be loaded: ", loaded.message(),
+                     "; install gemmd-server[cuda], or put its folder in LD_LIBRARY_PATH)"));
   }
 
   cudaDeviceProp properties = {};
