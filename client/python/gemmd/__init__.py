@@ -35,6 +35,7 @@ from gemmd._graph.quantized import Quantized
 from gemmd._graph.recipes import Orientation, Recipe
 from gemmd._graph.remote_array import RemoteArray
 from gemmd._graph.value import Value
+from gemmd._local import local
 from gemmd._ops.products import Activation
 from gemmd._ops.quantization import Quantization
 from gemmd._ops.swizzles import Group
@@ -74,5 +75,6 @@ __all__ = [
     "UnavailableError",
     "Value",
     "connect",
+    "local",
     "unpack_fp4",
 ]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gemmd
-from servers import Proxy, Server
+from servers import PROGRAM, Proxy, Server
 
 
 @pytest.fixture(scope="session")
@@ -19,6 +19,13 @@ def server():
 def gpu(server):
     with gemmd.connect(server.address, timeout=60) as client:
         yield client
+
+
+@pytest.fixture
+def server_on_path(monkeypatch):
+    """Makes `gemmd.local()` start the server under test, even if a wheel is installed."""
+    monkeypatch.setitem(sys.modules, "gemmd_server", None)
+    monkeypatch.setenv("PATH", str(PROGRAM.absolute().parent), prepend=os.pathsep)
 
 
 @pytest.fixture

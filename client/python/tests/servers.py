@@ -18,6 +18,7 @@ import grpc
 from gemmd.v1 import program_pb2
 
 ROOT = Path(__file__).resolve().parents[3]
+PROGRAM = Path(os.environ.get("GEMMD_TEST_SERVER", ROOT / "build/bin/gemmd"))
 BACKEND = os.environ.get("GEMMD_TEST_BACKEND", "cpu")
 
 
@@ -27,12 +28,11 @@ class Server(contextlib.AbstractContextManager):
         self._start(listen)
 
     def _start(self, listen):
-        program = os.environ.get("GEMMD_TEST_SERVER", ROOT / "build/bin/gemmd")
         addresses = [f"--listen={listen}", "--metrics_listen=127.0.0.1:0"]
-        command = [program, *addresses, f"--backend={BACKEND}", *self._flags]
+        command = [PROGRAM, *addresses, f"--backend={BACKEND}", *self._flags]
         self._process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
         ready = self._process.stdout.readline().split()
-        assert ready[:2] == ["gemmd", "ready"], f"{program} did not start"
+        assert ready[:2] == ["gemmd", "ready"], f"{PROGRAM} did not start"
         self.address = ready[2].removeprefix("grpc=")
         self._metrics_address = ready[3].removeprefix("metrics=")
 
