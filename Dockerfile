@@ -1,4 +1,4 @@
-# The server and gemmctl, with cuBLAS. The NVIDIA driver comes from the host.
+# The server, gemmctl and the BLAS library, with cuBLAS. The NVIDIA driver comes from the host.
 #
 #   docker build -t gemmd .
 #   docker run --gpus=1 --read-only -p 127.0.0.1:50051:50051 gemmd --allow_unauthenticated

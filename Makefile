@@ -53,10 +53,10 @@ dist: $(BUILD)/build.ninja ## dist/gemmd.tar.gz: server, clients, headers and CM
 	scripts/package $(BUILD) $(ENV) gemmd
 
 runtime: $(BUILD)/build.ninja ## build/package/runtime: what the container image holds
-	$(NINJA) gemmd gemmctl
+	$(NINJA) gemmd gemmctl gemmd_blas
 	scripts/package $(BUILD) $(ENV) runtime
 
-test-dist: dist ## Build and run an outside project against dist/gemmd.tar.gz
+test-dist: dist ## Use dist/gemmd.tar.gz and the wheels from outside the checkout
 	tests/dist/run $(ENV)
 
 test-compatibility: dist ## Check that programs written for release 0.1.0 still work
@@ -86,4 +86,5 @@ $(BUILD)/build.ninja: $(ENV)/.ready
 
 include client/python/python.mk
 include deploy/deploy.mk
+include deploy/release.mk
 include tests/checks.mk

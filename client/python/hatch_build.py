@@ -17,11 +17,12 @@ _GENERATED = ("gemmd/v1", "gemmd/wire", "gemmd/wire/v1")
 
 
 def generate() -> None:
-    """Writes `gemmd.v1` and `gemmd.wire.v1` beside the package's sources."""
+    """Writes `gemmd.v1` and `gemmd.wire.v1` beside the package's sources, with the .proto files."""
     for package in _GENERATED:
         shutil.rmtree(_SOURCES / package, ignore_errors=True)
         (_SOURCES / package).mkdir()
         (_SOURCES / package / "__init__.py").touch()
+    shutil.copytree(_PROTO / "gemmd", _SOURCES / "gemmd", dirs_exist_ok=True)
     well_known = importlib.resources.files("grpc_tools") / "_proto"
     messages = [f"--python_out={_SOURCES}", f"--pyi_out={_SOURCES}", *_PROTO.rglob("*.proto")]
     service = [f"--grpc_python_out={_SOURCES}", _PROTO / "gemmd/v1/service.proto"]

@@ -14,22 +14,22 @@ gpu-kit: wheel
 test-compatibility: $(PYTHON_STUBS)
 
 python-test: $(BUILD)/build.ninja $(PYTHON_STUBS) ## Run the Python tests; pass flags in PYTEST_ARGS
-	$(NINJA) gemmd
+	$(NINJA) gemmd gemmctl
 	GEMMD_TEST_SERVER=$(abspath $(BUILD)/bin/gemmd) PYTHONPATH=$(CURDIR)/client/python \
 	  $(PYTHON) -m pytest $(PYTEST_ARGS)
 
 python-lint: $(PYTHON_STUBS)
 	$(PYTHON) -m ruff check --quiet
 	$(PYTHON) -m ruff format --quiet --diff
-	$(PYTHON) -m mypy bench/peers bench/run-bench
+	$(PYTHON) -m mypy bench/peers bench/run-bench deploy/wheel
 	$(PYTHON) -m mypy client/python/gemmd client/python/*.py examples/python bench/*.py
 
 python-format: $(PYTHON_ENV)/.ready
 	$(PYTHON) -m ruff check --quiet --select=I --fix
 	$(PYTHON) -m ruff format --quiet
 
-wheel: $(PYTHON_ENV)/.ready ## dist/gemmd-*.whl: the Python package
-	rm -f dist/gemmd-*.whl
+wheel: $(PYTHON_ENV)/.ready ## dist/gemmd_client-*.whl: the Python client
+	rm -f dist/gemmd_client-*.whl
 	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir dist .
 
 $(PYTHON_ENV)/.ready:

@@ -180,11 +180,10 @@ def test_holds_only_what_runs(image):
     files = (path.relative_to(image.root) for path in image.root.rglob("*") if path.is_file())
     added = {str(path) for path in files if not os.path.lexists(base / path)}
     libraries = {path for path in added if re.fullmatch(r"opt/gemmd/lib/lib[^/]+\.so[.\d]*", path)}
-    assert {"opt/gemmd/lib/libcublas.so.13", "opt/gemmd/lib/libcublasLt.so.13"} <= libraries
-    assert added - libraries == {
-        f"opt/gemmd/{name}"
-        for name in ("bin/gemmd", "bin/gemmctl", "bin/gemmd-healthcheck", "LICENSE", "README.md")
-    }
+    assert {"opt/gemmd/lib/libcublasLt.so.13", "opt/gemmd/lib/libgemmd_blas.so"} <= libraries
+    programs = ("gemmd", "gemmctl", "gemmd-blas-agent", "gemmd-healthcheck")
+    others = {"opt/gemmd/LICENSE", "opt/gemmd/README.md"}
+    assert added - libraries == {f"opt/gemmd/bin/{name}" for name in programs} | others
 
 
 def test_has_code_for_ampere_and_hopper_and_ptx_for_newer_gpus(image):
