@@ -51,10 +51,10 @@ TEST_F(StoppedReplicaTest, ItsCallsMoveOnWithin25Seconds) {
 
 TEST_F(StoppedReplicaTest, TimeoutsHoldWhateverACallWaitsFor) {
   const Buffer buffer = gpu.Put(large.input);
-  std::vector<std::future<Reply<Convert>>> patient;
+  std::vector<std::future<Reply<Convert>>> patient(16);
   const Frozen frozen[] = {Frozen(*first), Frozen(*second)};
   // These take every thread that moves chunks.
-  for (int i = 0; i < 16; ++i) patient.push_back(gpu.Submit(large));
+  for (auto& call : patient) call = gpu.Submit(large);
   const std::jthread writer(
       [&] { ErrorOf([&] { gpu.Write(buffer.ref, large.input.bytes(), {.timeout = 6s}); }); });
 
@@ -171,16 +171,17 @@ class RepublishingTest : public testing::Test {
 };
 
 TEST_F(RepublishingTest, AReadStartsAgainOnTheNewVersion) {
-  int versions = 0;
+  int chunks = 0;
   const auto republish_twice = [&](int64_t /*done*/, int64_t /*total*/) {
-    if (versions++ % 100 == 0 && versions < 200) Publish(Filled(1024 + versions, 1024, versions));
+    ++chunks;
+    if (chunks == 1 || chunks == 101) Publish(Filled(1024 + chunks, 1024, chunks));
   };
   Publish(Filled(1024, 1024, 0));
   const Matrix fetched = gpu.Fetch(Matrix::Published("w"), {.progress = republish_twice});
   EXPECT_EQ(fetched.rows, 1024 + 101);
   EXPECT_TRUE(Values(fetched) == Values(Filled(1024 + 101, 1024, 101)));
 
-  versions = 0;
+  chunks = 0;
   Publish(Filled(1024, 1024, 0));
   std::vector<float> read(1 << 20);
   gpu.Read({.name = "w"}, std::as_writable_bytes(std::span(read)), {.progress = republish_twice});

@@ -137,7 +137,7 @@ TEST_P(PreparedTest, SaysWhatIsWrongWithACall) {
       {{Matrix::Own(1, 8, std::vector<double>(8))}, AllOf(HasSubstr("f64"), HasSubstr("f32"))},
       {{short_of_data}, AllOf(HasSubstr("64"), HasSubstr("96"))},
       {{large_and_short}, AllOf(HasSubstr("3200000"), HasSubstr("3200032"))},
-      {{SmallIntegers(2, 8).WithScales({Recipe::kPerTensor, {}, {}, One(2)})},
+      {{SmallIntegers(2, 8).WithScales({.recipe = Recipe::kPerTensor, .matrix = One(2)})},
        HasSubstr("scales")}};
   for (const auto& [inputs, message] : cases) {
     for (const Error& error : {ErrorOf([&] { client().Run(layer.prepared, inputs); }),
