@@ -7,6 +7,8 @@ target_compile_features(gemmd_common INTERFACE cxx_std_20)
 install(TARGETS gemmd_common EXPORT gemmd)
 install(DIRECTORY include/ DESTINATION include)
 
-# The gRPC settings and error encoding that both ends of a connection share.
-add_library(gemmd_wire STATIC wire/error_details.cc)
-target_link_libraries(gemmd_wire PUBLIC gemmd_proto)
+# The sockets, gRPC settings and error encoding that both ends of a connection share.
+add_library(gemmd_wire STATIC
+  wire/attendant.cc wire/error_details.cc wire/event_engine.cc wire/listener.cc wire/poller.cc
+  wire/socket.cc)
+target_link_libraries(gemmd_wire PUBLIC gemmd_proto absl::check absl::flat_hash_map)

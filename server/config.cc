@@ -27,6 +27,8 @@ ABSL_FLAG(std::string, lanes, "4",
           "Batches that can run at once; with two or more, one is kept for short jobs");
 ABSL_FLAG(std::string, max_batch_delay, "0",
           "How long a request is held so that others can join its batch");
+ABSL_FLAG(std::string, spin, "2ms",
+          "How long an idle lane or connection polls for more work before it sleeps");
 ABSL_FLAG(std::string, drain_timeout, "20s",
           "How long accepted calls may take to finish after SIGTERM");
 ABSL_FLAG(bool, shared_memory, false, "Let clients on this host map pinned buffers");
@@ -160,6 +162,7 @@ absl::StatusOr<Config> ReadConfig(int argc, char** argv) {
       .endpoint = {.listen = flags.GrpcAddress(FLAGS_listen),
                    .keepalive_interval =
                        flags.Time(FLAGS_keepalive_interval, absl::Seconds(1), absl::Hours(24)),
+                   .spin = flags.Time(FLAGS_spin, absl::ZeroDuration(), absl::Seconds(1)),
                    .tls_cert = absl::GetFlag(FLAGS_tls_cert),
                    .tls_key = absl::GetFlag(FLAGS_tls_key),
                    .tls_client_ca = absl::GetFlag(FLAGS_tls_client_ca),

@@ -102,6 +102,7 @@ class Server {
                            .many_tenants = many_tenants,
                            .hang_timeout = config_.hang_timeout,
                            .batch_delay = config_.max_batch_delay,
+                           .spin = config_.endpoint.spin,
                            .on_run = std::bind_front(&Metrics::RecordRun, &metrics_)});
     if (!config_.preload.empty()) {
       ABSL_ASSIGN_OR_RETURN(std::unique_ptr<Lane> lane, backend_.NewLane(/*urgent=*/false));

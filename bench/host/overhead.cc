@@ -63,7 +63,7 @@ class LocalCall final : public Call {
 
  private:
   void Respond(Ending ending) override { exchange_.status = std::move(ending.status); }
-  bool Abandoned() const override { return false; }
+  bool WhileBusy() override { return true; }
 
   Exchange& exchange_;
 };

@@ -118,8 +118,8 @@ absl::Status Call::WithContext(absl::FunctionRef<absl::Status(const Programs::Co
   const auto interrupt = [this] {
     if (absl::Now() >= deadline_)
       return absl::DeadlineExceededError("the deadline passed while the request was being checked");
-    return Abandoned() ? absl::CancelledError("the call was cancelled before it started")
-                       : absl::OkStatus();
+    return WhileBusy() ? absl::OkStatus()
+                       : absl::CancelledError("the call was cancelled before it started");
   };
   return work({services_.store, services_.limits, services_.backend.info().speeds,
                services_.instance_id, interrupt});
@@ -129,6 +129,7 @@ void Call::Answer(std::unique_ptr<Call> call, const v1::CallOptions& options,
                   absl::FunctionRef<absl::Status(const Programs::Context&)> serve) {
   call = UnlessRepeated(std::move(call), options);
   if (!call) return;
+  call->WhileBusy();
   call->End({call->WithContext(serve)});
   call->Flush();
 }

@@ -57,8 +57,9 @@ class Call : public JobListener {
     bool only_bytes = false;  // Whether calls of its program differ only in the bytes of matrices.
   };
   virtual void Respond(Ending ending) = 0;
-  // Whether the caller has gone. Asked only during Start and Answer.
-  virtual bool Abandoned() const = 0;
+  // Called before and during any part of Start or Answer that may take long. Returns whether the
+  // caller is still there.
+  virtual bool WhileBusy() = 0;
 
  private:
   // Returns the call if it has to be served, and otherwise sees to its answer.

@@ -112,6 +112,7 @@ absl::Status Programs::Bind(const Context& context, Message& request, const Mess
   const bool keyed = !is_chunk && arguments.AppendKey(request, key);
   if (keyed && (bound.decoded = decoded_.Find(key))) return absl::OkStatus();
 
+  ABSL_RETURN_IF_ERROR(context.interrupt());
   Decoder decoder(arguments, context.store, tenant_, context.limits, context.interrupt);
   std::unique_ptr<Message> reply(response.New());
   ABSL_RETURN_IF_ERROR(

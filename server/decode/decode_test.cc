@@ -98,7 +98,9 @@ TEST_F(DecodeTest, CanBeInterruptedAndHoldsNoLockMeanwhile) {
       "a {type: DATA_TYPE_F32 rows: 1 cols: 1 buffer {id: 'p'}} b {rows: 1 cols: 1 values: 1}");
   for (int i = 0; i < 1000; ++i)
     *request.mutable_ops(0)->mutable_gemm_array()->add_problems() = problem;
+  int checks = 0;
   const auto interrupt = [&] {
+    if (++checks == 1) return absl::OkStatus();
     EXPECT_TRUE(store.Delete(tenant, {"q"}).ok());
     return absl::CancelledError();
   };

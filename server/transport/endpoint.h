@@ -13,6 +13,7 @@ inline constexpr char kDefaultTenant[] = "default";
 struct Endpoint {
   std::string listen;
   absl::Duration keepalive_interval;
+  absl::Duration spin;
   // Paths, each empty if it is not used.
   std::string tls_cert;
   std::string tls_key;

@@ -1,5 +1,6 @@
 #include "server/transport/gemm_service.h"
 
+#include "common/wire/attendant.h"
 #include "gemmd/v1/service.grpc.pb.h"
 #include "server/calls/call.h"
 #include "server/calls/immediate_calls.h"
@@ -54,7 +55,10 @@ class UnaryCall final : public Call {
     batched_ = ending.batched;
     reactor_.Hold(std::move(ending.held));
   }
-  bool Abandoned() const override { return context_.IsCancelled(); }
+  bool WhileBusy() override {
+    wire::Attendant::StepAside();
+    return !context_.IsCancelled();
+  }
 
   Context& context_;
   UnaryReactor& reactor_;

@@ -10,6 +10,7 @@
 #include <grpcpp/impl/server_callback_handlers.h>
 #include <grpcpp/support/proto_buffer_reader.h>
 
+#include "common/wire/attendant.h"
 #include "common/wire/error_details.h"
 #include "server/base/errors.h"
 
@@ -25,6 +26,8 @@ using Wire = google::protobuf::internal::WireFormatLite;
 constexpr int64_t kSpareEntries = 1 << 18;
 // At the default limits, enough for a list of products that use every field.
 constexpr int64_t kPartsPerEntry = 16;
+// A larger message may keep its thread for over a millisecond.
+constexpr size_t kQuickMessageBytes = 256 << 10;
 // A tag and a length.
 constexpr int64_t kLeastPartBytes = 2;
 
@@ -78,6 +81,7 @@ absl::Status Malformed(const google::protobuf::Message& request) {
 
 absl::Status Parse(const grpc::ByteBuffer& bytes, const Limits& limits,
                    google::protobuf::Message& request) {
+  if (bytes.Length() > kQuickMessageBytes) wire::Attendant::StepAside();
   // A reader wants a mutable buffer, and changes nothing in it.
   auto* source = const_cast<grpc::ByteBuffer*>(&bytes);
   const int64_t most_entries = std::min(limits.max_list_entries, limits.max_message_bytes) +

@@ -4,6 +4,7 @@
 
 #include <absl/container/flat_hash_map.h>
 
+#include "common/wire/attendant.h"
 #include "server/calls/call.h"
 #include "server/calls/failed_writes.h"
 #include "server/calls/packed_calls.h"
@@ -205,7 +206,10 @@ class ProgramStreams::Stream final : public ProgramReactor {
       message.charge += charge_;
     }
 
-    bool Abandoned() const override { return stream_.context_.IsCancelled(); }
+    bool WhileBusy() override {
+      wire::Attendant::StepAside();
+      return !stream_.context_.IsCancelled();
+    }
 
     friend class Stream;
     Stream& stream_;
@@ -280,6 +284,9 @@ class ProgramStreams::Stream final : public ProgramReactor {
     while (HasBacklog() && HasRoom()) {
       ReadIfWanted();
       Arrival& arrival = *arrivals_.front();
+      // Another thread reads the next message while this one decodes many calls.
+      if (arrival.request.programs_size() > 1 || arrival.request.programs(0).calls() > 1)
+        wire::Attendant::StepAside();
       std::unique_ptr<Arrival> spent;
       std::vector<Job> jobs;
       std::vector<uint64_t> sequences;

@@ -8,6 +8,7 @@
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
+#include "common/wire/event_engine.h"
 #include "common/wire/transport.h"
 #include "server/base/errors.h"
 #include "server/process/periodic.h"
@@ -129,6 +130,11 @@ class GrpcServer final : public RpcServer {
 
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Create(const Endpoint& endpoint,
                                                              Services& services) {
+  // gRPC runs handlers on the engine of the whole process, whichever a server is given.
+  namespace engine = grpc_event_engine::experimental;
+  if (!getenv("GEMMD_X_STOCK"))
+    engine::SetDefaultEventEngine(wire::NewEventEngine(engine::CreateEventEngine(),
+                                                       absl::ToChronoNanoseconds(endpoint.spin)));
   auto server = std::make_unique<GrpcServer>(endpoint, services);
   ABSL_RETURN_IF_ERROR(server->LoadCredentials());
   return server;

@@ -1,5 +1,6 @@
 #include "client/cpp/transport/connection.h"
 
+#include <optional>
 #include <tuple>
 #include <utility>
 
@@ -7,7 +8,9 @@
 
 #include "client/cpp/transport/channel.h"
 #include "client/cpp/transport/proxy.h"
+#include "common/wire/attendant.h"
 #include "common/wire/error_details.h"
+#include "common/wire/event_engine.h"
 #include "gemmd/v1/service.grpc.pb.h"
 
 namespace gemmd::client {
@@ -16,14 +19,41 @@ namespace {
 using Service = v1::GemmService::Stub;
 
 template <typename Request, typename Response>
-using Method = grpc::Status (Service::*)(grpc::ClientContext*, const Request&, Response*);
+using Method = std::unique_ptr<grpc::ClientAsyncResponseReader<Response>> (Service::*)(
+    grpc::ClientContext*, const Request&, grpc::CompletionQueue*);
 
 constexpr std::tuple kMethods = {
-    &Service::Execute,        &Service::CreateBuffer,   &Service::WriteBuffer,
-    &Service::ReadBuffer,     &Service::PublishBuffers, &Service::RenewBuffers,
-    &Service::GetBuffer,      &Service::ListBuffers,    &Service::DeleteBuffer,
-    &Service::GetServerInfo,  &Service::ListTenants,    &Service::GetMxfp8ScalesSize,
-    &Service::PrepareProgram, &Service::RunProgram};
+    &Service::AsyncExecute,        &Service::AsyncCreateBuffer,   &Service::AsyncWriteBuffer,
+    &Service::AsyncReadBuffer,     &Service::AsyncPublishBuffers, &Service::AsyncRenewBuffers,
+    &Service::AsyncGetBuffer,      &Service::AsyncListBuffers,    &Service::AsyncDeleteBuffer,
+    &Service::AsyncGetServerInfo,  &Service::AsyncListTenants,    &Service::AsyncGetMxfp8ScalesSize,
+    &Service::AsyncPrepareProgram, &Service::AsyncRunProgram};
+
+// How long a caller polls for its answer before it sleeps. The library's own threads never poll.
+constexpr std::chrono::microseconds kSpin(300);
+
+// The engine serves this channel only, so the program's other channels work as they did.
+void UseOwnEventEngine(grpc::ChannelArguments& arguments) {
+  namespace engine = grpc_event_engine::experimental;
+  std::shared_ptr<engine::EventEngine> own =
+      wire::NewEventEngine(engine::GetDefaultEventEngine(), /*spin=*/{});
+  arguments.SetPointerWithVtable(GRPC_ARG_EVENT_ENGINE, &own,
+                                 engine::grpc_event_engine_arg_vtable());
+}
+
+// Makes a call that `start` puts on `queue`, and reads its answer on this thread if it can.
+void Await(grpc::CompletionQueue& queue, bool attend, absl::FunctionRef<void()> start) {
+  void* tag = nullptr;
+  bool ok = false;
+  std::optional<wire::Attendant> attendant;
+  if (attend) attendant.emplace(kSpin);
+  start();
+  const bool done = attend && attendant->WorkUntil([&] {
+    return queue.AsyncNext(&tag, &ok, gpr_inf_past(GPR_CLOCK_MONOTONIC)) ==
+           grpc::CompletionQueue::GOT_EVENT;
+  });
+  if (!done) queue.Next(&tag, &ok);
+}
 
 std::shared_ptr<grpc::Channel> DialTarget(const Target& target, const Credentials& credentials,
                                           bool proxied) {
@@ -33,6 +63,7 @@ std::shared_ptr<grpc::Channel> DialTarget(const Target& target, const Credential
       credentials.server_name().empty() ? target.authority : credentials.server_name();
   if (!authority.empty()) arguments.SetString(GRPC_ARG_DEFAULT_AUTHORITY, authority);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, proxied ? 1 : 0);
+  if (!getenv("GEMMD_X_STOCK_CLIENT")) UseOwnEventEngine(arguments);
   return Dial(target.address, credentials.channel(), arguments);
 }
 
@@ -63,12 +94,19 @@ Connection::~Connection() = default;
 
 template <typename Response, typename Request>
 Response Connection::Attempt(const Request& request, Deadline deadline) {
+  grpc::CompletionQueue queue;
   grpc::ClientContext context;
   if (deadline) context.set_deadline(OnWallClock(*deadline));
   const int token = credentials_->Authorize(context);
   Response response;
   const auto method = std::get<Method<Request, Response>>(kMethods);
-  const grpc::Status status = (stub_->service.*method)(&context, request, &response);
+  grpc::Status status;
+  // Chunks come in parallel, and one caller should not read them all.
+  constexpr bool kIsChunk = std::is_same_v<Request, v1::WriteBufferRequest> ||
+                            std::is_same_v<Request, v1::ReadBufferRequest>;
+  Await(queue, /*attend=*/!kIsChunk, [&] {
+    (stub_->service.*method)(&context, request, &queue)->Finish(&response, &status, &status);
+  });
   if (status.ok()) return response;
   if (status.error_code() == grpc::UNAUTHENTICATED && credentials_->HasTokenAfter(token)) {
     return Attempt<Response>(request, deadline);
