@@ -41,7 +41,8 @@ class BadRequestTest : public ServerTest {
         R"(gemm {$$AB output {name: 'first' buffer {id: '$0'}} pre_activation {new_buffer {}}})",
         witness);
     ASSERT_TRUE(server().AwaitQueued(0));
-    const std::string in_use = server().InUse();
+    // This may count a buffer that has just been deleted.
+    const double buffers = server().Metric("gemmd_buffers");
 
     for (const BadOp& bad : bad_ops) {
       const auto request = Parse<v1::ExecuteRequest>(absl::StrReplaceAll(
@@ -51,7 +52,9 @@ class BadRequestTest : public ServerTest {
                           bad.words))
           << " | " << bad.op;
     }
-    EXPECT_TRUE(Eventually([&] { return server().InUse() == in_use; })) << server().InUse();
+    EXPECT_TRUE(server().AwaitQueued(0));
+    EXPECT_TRUE(Eventually([&] { return server().Metric("gemmd_buffers") <= buffers; }))
+        << server().InUse();
     EXPECT_TRUE(
         Right(ByteMismatch(server().Download(raw) + server().Download(witness), poison + poison)));
     Check(Plain(kRagged, {kF32, kF32, kF32}));

@@ -168,6 +168,19 @@ TEST_P(GemmTest, ReadsScalarsFromMatrices) {
   }
 }
 
+// cuBLAS 13.1 drops the last terms of this sum, and rounds the next one twice.
+TEST_P(GemmTest, KeepsEveryTermOfALongSum) {
+  Check(Plain({64, 64, 11528}, {kF16, kF16, kF32}));
+  Check(Plain({64, 64, 11528}, {kF16, kF16, kF16}));
+}
+
+TEST_P(GemmTest, RoundsAVeryLongSumWithABiasOnce) {
+  GemmCase gemm = Plain({8, 104, 386504}, {kBf16, kBf16, kBf16});
+  gemm.a.storage.column_major = gemm.b.storage.column_major = gemm.d.storage.column_major = true;
+  gemm.bias = Bias::kPerRow;
+  Check(gemm);
+}
+
 TEST_P(GemmTest, AddsBiasBothWays) {
   for (const Types types : kLibraryTypes) {
     for (const Bias bias : {Bias::kPerColumn, Bias::kPerRow}) {

@@ -1,5 +1,5 @@
 // Every plan that the server can choose for a product, against the exact answer. GEMMD_SWEEP_SHAPES
-// says how many problems are drawn, and --gtest_random_seed which.
+// says how many problems are drawn, and --gtest_random_seed which; GEMMD_SWEEP_FIRST skips some.
 #include <atomic>
 #include <cstdlib>
 #include <iostream>
@@ -27,8 +27,8 @@ using server::LtLibrary;
 using server::LtShape;
 using server::Memory;
 
-constexpr int kThreads = 8;
-constexpr size_t kMostReports = 12;
+constexpr int kThreads = 12;
+constexpr size_t kMostReports = 40;
 constexpr int kMostPlans = LtLibrary::kMostSuggestions + 1;
 
 // Gives the planner each of the algorithms that the server could use for a shape, in turn.
@@ -58,6 +58,12 @@ class EveryAlgorithm final : public server::LtOracle {
   size_t turns_ = 1;
 };
 
+int64_t Setting(const char* name, int64_t unset) {
+  const char* text = std::getenv(name);
+  CHECK(text == nullptr || (absl::SimpleAtoi(text, &unset) && unset >= 0)) << name;
+  return unset;
+}
+
 struct Findings {
   int64_t shapes = 0;
   std::map<std::string_view, int64_t> plans_by_kernel;
@@ -76,8 +82,8 @@ class Sweeper {
     CHECK_EQ(cudaMemsetAsync(results(), 0xFF, kResultBytes, stream()), cudaSuccess);
   }
 
-  // Says what is wrong with each plan that is.
-  std::vector<std::string> Check(const Problem& problem, Findings& findings) {
+  // Says what is wrong, if any plan is.
+  std::optional<std::string> Check(const Problem& problem, Findings& findings) {
     EveryAlgorithm oracle(library_);
     std::vector<std::string> names;
     std::array<unsigned, 2 * kMostPlans> counts = {};
@@ -89,7 +95,7 @@ class Sweeper {
       CHECK_OK(executable) << Describe(problem);
       const absl::Status ran =
           RunAndCount(problem, **executable, names.empty(), wrong + 2 * names.size());
-      if (!ran.ok()) return {absl::StrCat(ran.message(), ": ", Describe(problem))};
+      if (!ran.ok()) return absl::StrCat(ran.message(), ": ", Describe(problem));
       names.push_back((*executable)->kernel_names());
       ++findings.plans;
       for (const auto& kernel : (*executable)->kernels()) ++findings.plans_by_kernel[kernel.family];
@@ -100,14 +106,13 @@ class Sweeper {
     server::Bindings none;
     CHECK_OK(lane_->Run(*nothing_, none, [](double) { return absl::OkStatus(); }))
         << Describe(problem);
-    std::vector<std::string> reports;
+    std::string report;
     for (size_t i = 0; i < names.size(); ++i) {
       if (counts[2 * i] + counts[2 * i + 1] == 0) continue;
-      reports.push_back(absl::StrCat("plan ", i, " (", names[i], ") has ", counts[2 * i],
-                                     " wrong elements and ", counts[2 * i + 1],
-                                     " stray writes: ", Describe(problem)));
+      absl::StrAppend(&report, "\n  plan ", i, " (", names[i], ") has ", counts[2 * i],
+                      " wrong elements and ", counts[2 * i + 1], " stray writes");
     }
-    return reports;
+    return report.empty() ? std::nullopt : std::optional(Describe(problem) + report);
   }
 
  private:
@@ -180,12 +185,13 @@ class ExactnessTest : public testing::Test {
     return gpu;
   }
 
-  // Stops early after `most_wrong` plans were wrong.
+  // Stops early after `most_wrong` problems went wrong.
   Findings Sweep(const server::GpuTraits& traits, int64_t shapes, size_t most_wrong) {
     LtLibrary library;
     CHECK_OK(library.Initialize(traits.defects));
     const absl::Time start = absl::Now();
-    std::atomic<int64_t> next = 0;
+    const int64_t first = Setting("GEMMD_SWEEP_FIRST", 0);
+    std::atomic<int64_t> next = first;
     std::atomic<size_t> wrong = 0;
     std::array<Findings, kThreads> parts;
     {
@@ -194,11 +200,12 @@ class ExactnessTest : public testing::Test {
       for (Findings& part : parts) {
         threads.emplace_back([&] {
           Sweeper sweeper(gpu(), traits, library, pools_);
-          for (int64_t index = 0; wrong < most_wrong && (index = next++) < shapes; ++part.shapes) {
+          for (int64_t index = 0; wrong < most_wrong && (index = next++) < first + shapes;
+               ++part.shapes) {
             std::seed_seq seed = {int64_t{GTEST_FLAG_GET(random_seed)}, index};
             std::mt19937_64 rng(seed);
-            for (const std::string& report : sweeper.Check(DrawProblem(rng), part)) {
-              part.wrong.push_back(absl::StrCat("problem ", index, ", ", report));
+            if (const auto report = sweeper.Check(DrawProblem(rng), part)) {
+              part.wrong.push_back(absl::StrCat("problem ", index, ": ", *report));
               ++wrong;
             }
           }
@@ -229,11 +236,10 @@ class ExactnessTest : public testing::Test {
 };
 
 TEST_F(ExactnessTest, EveryPlanGivesTheExactAnswer) {
-  int64_t shapes = 3000;
-  if (const char* setting = std::getenv("GEMMD_SWEEP_SHAPES")) {
-    ASSERT_TRUE(absl::SimpleAtoi(setting, &shapes) && shapes > 0) << "GEMMD_SWEEP_SHAPES";
-  }
-  EXPECT_EQ(absl::StrJoin(Sweep(gpu().traits, shapes, kMostReports).wrong, "\n"), "");
+  const int64_t shapes = Setting("GEMMD_SWEEP_SHAPES", 3000);
+  ASSERT_GT(shapes, 0);
+  for (const std::string& report : Sweep(gpu().traits, shapes, kMostReports).wrong)
+    ADD_FAILURE() << report;
 }
 
 TEST_F(ExactnessTest, FindsDroppedTermsWhenTheirDefectIsLeftOutOfTheTable) {

@@ -282,13 +282,13 @@ class Drawer {
 
   std::mt19937_64& rng_;
   Problem problem_;
-  Format a_{};
-  Format b_{};
-  DataType d_{};
+  Format a_ = {kF32};
+  Format b_ = {kF32};
+  DataType d_ = kF32;
   bool tidy_ = false;  // Aligned and in round sizes, as the fastest kernels need.
   bool has_bias_ = false;
   bool bias_by_row_ = false;
-  DataType bias_type_{};
+  DataType bias_type_ = kF32;
   bool has_pre_activation_ = false;
 };
 

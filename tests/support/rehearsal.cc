@@ -56,7 +56,7 @@ Message& PartFor(Message& holder, const Message& like) {
 
 Outcome Send(const Client& client, const std::string& rpc, const Message& request,
              Message& response) {
-  const Reply<std::string> reply =
+  Reply<std::string> reply =
       client.TryBytes("/gemmd.v1.GemmService/" + rpc, request.SerializeAsString());
   if (!response.ParseFromString(reply.response)) throw std::runtime_error("a malformed response");
   return reply;
@@ -151,7 +151,7 @@ PreparedCall AsPrepared(const Message& request) {
 Outcome RunPrepared(const Client& client, const Message& request, int rehearsals,
                     const Backup& backup, Message& response) {
   PreparedCall call = AsPrepared(request);
-  const Reply<v1::PrepareProgramResponse> prepared = client.Try(call.definition);
+  Reply<v1::PrepareProgramResponse> prepared = client.Try(call.definition);
   if (!prepared.ok()) return prepared;
   call.run.set_handle(prepared.response.handle());
   v1::RunProgramRequest zeros = call.run;

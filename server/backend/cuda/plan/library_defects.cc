@@ -47,12 +47,15 @@ constexpr LibraryDefect kDefects[] = {
        return BitsOf(s.a.data_type()) == 8 && LeastAlignment(s) < 16;
      }},
 
-    // The kernels for misaligned operands and for vectors store the product, and apply the bias and
-    // the activation in a second pass. That rounds a 16-bit result twice. Seen on an H200.
+    // The kernels for misaligned operands, for vectors and for very long sums store the product,
+    // and
+    // apply the bias and the activation in a second pass. That rounds a 16-bit result twice. Seen
+    // on
+    // an H200, with sums from 247,104 terms; an epilogue of our own costs next to nothing there.
     {"second_pass", 0, kEveryGpu, kNotFixed,
      [](const LtShape& s, const Algorithm&) {
        return (s.bias || s.activation != Activation::kNone) && BitsOf(s.d.data_type()) == 16 &&
-              (LeastAlignment(s) < 16 || s.m == 1 || s.n == 1);
+              (LeastAlignment(s) < 16 || s.m == 1 || s.n == 1 || s.k > 1 << 16);
      }},
 
     // The product is rounded to 16 bits, and the store then adds it to C. Seen on an H200.
