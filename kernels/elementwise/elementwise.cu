@@ -1,5 +1,8 @@
 // output = function(x, y). A thread owns one run of the output and reads its inputs before it
 // writes, so the output may be one of them.
+#include <algorithm>
+#include <array>
+
 #include "common/ops/element_math.h"
 #include "gemmd/kernels/matrix_ops.h"
 #include "kernels/device/finish.cuh"
@@ -11,6 +14,7 @@ namespace {
 template <typename Acc, int N>
 __global__ void __launch_bounds__(RunGrid<N>::kThreads)
     ElementwiseKernel(const __grid_constant__ ops::Elementwise<Tensor> op, const RunGrid<N> grid) {
+  AwaitEarlierKernels();
   grid.ForEach([&](const Run& run) {
     Acc x[N];
     Acc y[N] = {};
@@ -22,14 +26,70 @@ __global__ void __launch_bounds__(RunGrid<N>::kThreads)
   });
 }
 
+template <DataType kType>
+using Word = Vector<BitsOf(kType), 128 / BitsOf(kType)>;
+constexpr int kPlainThreads = 256;
+
+// The small steps of a long program take as long as fetching their code and parameters does. This
+// kernel has a small part of the other's, for the steps that are most common.
+template <DataType kType, Function kFunction>
+__global__ void __launch_bounds__(kPlainThreads)
+    PlainKernel(const Word<kType>* x, const Word<kType>* y, Word<kType>* output, int64_t words) {
+  const int64_t i = int64_t{blockIdx.x} * kPlainThreads + threadIdx.x;
+  AwaitEarlierKernels();
+  if (i >= words) return;
+  Word<kType> a;
+  Word<kType> b;
+  a.Copy(&a, x + i);
+  b.Copy(&b, y + i);
+#pragma unroll
+  for (int n = 0; n < 128 / BitsOf(kType); ++n) {
+    a.raw[n] = Encode<kType>(
+        Apply(kFunction, Decode<float, kType>(a.raw[n]), Decode<float, kType>(b.raw[n])));
+  }
+  a.Copy(output + i, &a);
+}
+
+// Whether all three are whole aligned words of one type, end to end.
+bool IsPlain(const ops::Elementwise<Tensor>& op) {
+  const Tensor& output = op.output;
+  const int64_t bytes = BytesOf(output.type, output.elements());
+  return op.accumulator == DataType::kF32 && bytes % 16 == 0 && bytes < int64_t{1} << 40 &&
+         std::ranges::all_of(
+             std::array{op.x, op.y, output},
+             [&](const Tensor& t) {
+               return t && t.type == output.type && reinterpret_cast<uintptr_t>(t.data) % 16 == 0 &&
+                      t.col_stride == 1 && (t.rows == 1 || t.row_stride == t.cols) &&
+                      (t.batch == 1 || t.batch_stride == t.rows * t.cols);
+             });
+}
+
+template <DataType kType>
+cudaError_t LaunchPlain(const ops::Elementwise<Tensor>& op, cudaStream_t stream) {
+  const int64_t words = BytesOf(kType, op.output.elements()) / 16;
+  return LaunchBlocks<Start::kEarly>(
+      op.function == Function::kAdd ? PlainKernel<kType, Function::kAdd>
+                                    : PlainKernel<kType, Function::kMultiply>,
+      CeilDiv(words, kPlainThreads), kPlainThreads, stream,
+      static_cast<const Word<kType>*>(op.x.data), static_cast<const Word<kType>*>(op.y.data),
+      static_cast<Word<kType>*>(op.output.data), words);
+}
+
 }  // namespace
 
 cudaError_t Launch(const ops::Elementwise<Tensor>& given, cudaStream_t stream) {
   const auto op = AlongRowsOf(given.output, given);
+  if ((op.function == Function::kAdd || op.function == Function::kMultiply) && IsPlain(op)) {
+    using enum DataType;
+    if (op.output.type == kF32) return LaunchPlain<kF32>(op, stream);
+    if (op.output.type == kF16) return LaunchPlain<kF16>(op, stream);
+    if (op.output.type == kBF16) return LaunchPlain<kBF16>(op, stream);
+  }
   return WithAccumulator(op.accumulator, [&]<typename Acc>() {
     constexpr int N = kRunLength<Acc>;
     const RunGrid<N> grid(op.output);
-    return LaunchBlocks(ElementwiseKernel<Acc, N>, grid.blocks(), grid.kThreads, stream, op, grid);
+    return LaunchBlocks<Start::kEarly>(ElementwiseKernel<Acc, N>, grid.blocks(), grid.kThreads,
+                                       stream, op, grid);
   });
 }
 

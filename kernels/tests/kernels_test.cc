@@ -175,6 +175,18 @@ TEST_F(KernelTest, EpilogueAndElementwise) {
   });
 }
 
+TEST_F(KernelTest, AddsAndMultipliesMatricesOfOneType) {
+  constexpr DataType kTypes[] = {kF32, kF16, kBF16};
+  ForEach(kTypes, [](Mirror& mirror, const Form& form, DataType type) {
+    for (const Layout& layout : {form.Of(type), Layout::RowMajor(type, form.rows, 264, 2)}) {
+      for (const Function function : {Function::kAdd, Function::kMultiply}) {
+        Check(mirror, ops::Elementwise<Tensor>{function, kF32, mirror.Input(layout, form.skew),
+                                               mirror.Input(layout), mirror.Output(layout)});
+      }
+    }
+  });
+}
+
 TEST_F(KernelTest, Convert) {
   constexpr std::pair<DataType, DataType> kPairs[] = {
       {kF32, kBF16}, {kU8, kU8}, {kF16, kF64}, {kF4E2M1, kF4E2M1}, {kF32, kF8E5M2}, {kC64, kC128}};
