@@ -41,6 +41,10 @@ void Attendant::StepAside() {
   if (current != nullptr) current->Leave();
 }
 
+void Attendant::ExpectMore() {
+  if (current != nullptr) current->spin_until_ = Clock::now() + current->spin_;
+}
+
 void Attendant::Attend(const std::shared_ptr<Socket>& socket) {
   if (!socket_ && socket->Claim()) socket_ = socket;
 }
@@ -66,10 +70,10 @@ bool Attendant::Step() {
 }
 
 bool Attendant::Spin() {
-  if (!socket_ || spin_ <= spin_.zero()) return false;
+  if (!socket_ || Clock::now() >= spin_until_) return false;
   const absl::Cleanup give_back = [] { ++FreeSpinners(); };
   if (FreeSpinners()-- <= 0) return false;
-  for (const auto until = Clock::now() + spin_; Clock::now() < until;) {
+  while (Clock::now() < spin_until_) {
     if (Task read = socket_->TryRead()) {
       Post(std::move(read));
       return true;
@@ -84,12 +88,13 @@ void Attendant::Serve() {
 }
 
 bool Attendant::WorkUntil(absl::FunctionRef<bool()> done) {
+  ExpectMore();
   for (int naps = 0; naps < kMostNaps;) {
     const bool worked = Step();
     if (next_task_ < tasks_.size()) continue;
     if (done()) return true;
     if (!socket_) break;
-    if (worked || (naps == 0 && Spin())) continue;
+    if (worked || Spin()) continue;
     naps += socket_->AwaitBytes(kNap) ? 0 : 1;
   }
   Leave();

@@ -22,7 +22,7 @@ class Attendant {
  public:
   using Task = absl::AnyInvocable<void()>;
 
-  // With nothing to do, it polls its socket for `spin`. At most a quarter of the cores do so at
+  // When it expects bytes, it polls its socket for `spin`. At most a quarter of the cores do so at
   // once.
   explicit Attendant(std::chrono::nanoseconds spin);
   Attendant(const Attendant&) = delete;
@@ -40,7 +40,11 @@ class Attendant {
   // Becomes the socket's only reader, unless either has such a tie already.
   void Attend(const std::shared_ptr<Socket>& socket);
 
-  // Works until the socket has been silent for the time of the spin.
+  // Says that this thread's socket has a caller who waits for each answer, so that polling for its
+  // next call is worth a core. Under load, it would only take that core from the work.
+  static void ExpectMore();
+
+  // Works until there is nothing to do, and the time of any spin is over.
   void Serve();
   // Works until `done`, which is asked whenever something has happened. Returns false if it gives
   // up before that, because it has no socket or the wait is long.
@@ -56,6 +60,7 @@ class Attendant {
   std::shared_ptr<Socket> socket_;
   absl::InlinedVector<Task, 8> tasks_;
   size_t next_task_ = 0;
+  std::chrono::steady_clock::time_point spin_until_;
 };
 
 }  // namespace gemmd::wire

@@ -9,7 +9,7 @@
 namespace gemmd::wire {
 
 // It has sockets of its own, and leaves timers, names and all other work to `stock`. A thread that
-// has served a connection goes on polling it for `spin`.
+// has answered a lone call goes on polling its connection for `spin`.
 std::shared_ptr<grpc_event_engine::experimental::EventEngine> NewEventEngine(
     std::shared_ptr<grpc_event_engine::experimental::EventEngine> stock,
     std::chrono::nanoseconds spin);

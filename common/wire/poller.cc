@@ -28,7 +28,7 @@ Poller::Poller() : epoll_(epoll_create1(EPOLL_CLOEXEC)) {
 
 Poller::Id Poller::Add(int fd, std::shared_ptr<Handler> handler) {
   const absl::MutexLock lock(mutex_);
-  handlers_.emplace(++last_id_, std::move(handler));
+  handlers_[++last_id_] = std::move(handler);
   epoll_event event = {EPOLLONESHOT, {.u64 = last_id_}};
   epoll_ctl(epoll_, EPOLL_CTL_ADD, fd, &event);
   return last_id_;

@@ -46,6 +46,7 @@ class UnaryCall final : public Call {
         reactor_(reactor) {}
 
   void Flush() override {
+    wire::Attendant::ExpectMore();  // Only if the call has stayed on the thread that read it.
     Send(batched_, [&reactor = reactor_, status = status_] { reactor.Reply(status); });
   }
 

@@ -308,6 +308,7 @@ class ProgramStreams::Stream final : public ProgramReactor {
       const std::vector<Scheduler::Ticket> tickets =
           alone ? std::vector{services_.scheduler.RunOrSubmit(std::move(jobs[0]))}
                 : services_.scheduler.Submit(jobs);
+      if (alone) wire::Attendant::ExpectMore();
       spent.reset();
       mutex_.lock();
       for (size_t i = 0; i < tickets.size(); ++i) {

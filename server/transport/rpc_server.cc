@@ -132,9 +132,8 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Create(const Endpoint& end
                                                              Services& services) {
   // gRPC runs handlers on the engine of the whole process, whichever a server is given.
   namespace engine = grpc_event_engine::experimental;
-  if (!getenv("GEMMD_X_STOCK"))
-    engine::SetDefaultEventEngine(wire::NewEventEngine(engine::CreateEventEngine(),
-                                                       absl::ToChronoNanoseconds(endpoint.spin)));
+  engine::SetDefaultEventEngine(
+      wire::NewEventEngine(engine::CreateEventEngine(), absl::ToChronoNanoseconds(endpoint.spin)));
   auto server = std::make_unique<GrpcServer>(endpoint, services);
   ABSL_RETURN_IF_ERROR(server->LoadCredentials());
   return server;

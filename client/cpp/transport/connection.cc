@@ -4,6 +4,7 @@
 #include <tuple>
 #include <utility>
 
+#include <absl/cleanup/cleanup.h>
 #include <absl/strings/match.h>
 
 #include "client/cpp/transport/channel.h"
@@ -30,7 +31,7 @@ constexpr std::tuple kMethods = {
     &Service::AsyncPrepareProgram, &Service::AsyncRunProgram};
 
 // How long a caller polls for its answer before it sleeps. The library's own threads never poll.
-constexpr std::chrono::microseconds kSpin(300);
+constexpr std::chrono::microseconds kSpin(2000);
 
 // The engine serves this channel only, so the program's other channels work as they did.
 void UseOwnEventEngine(grpc::ChannelArguments& arguments) {
@@ -63,7 +64,7 @@ std::shared_ptr<grpc::Channel> DialTarget(const Target& target, const Credential
       credentials.server_name().empty() ? target.authority : credentials.server_name();
   if (!authority.empty()) arguments.SetString(GRPC_ARG_DEFAULT_AUTHORITY, authority);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, proxied ? 1 : 0);
-  if (!getenv("GEMMD_X_STOCK_CLIENT")) UseOwnEventEngine(arguments);
+  UseOwnEventEngine(arguments);
   return Dial(target.address, credentials.channel(), arguments);
 }
 
@@ -101,10 +102,12 @@ Response Connection::Attempt(const Request& request, Deadline deadline) {
   Response response;
   const auto method = std::get<Method<Request, Response>>(kMethods);
   grpc::Status status;
-  // Chunks come in parallel, and one caller should not read them all.
+  // One of many callers should not read the answers of all, and chunks come in parallel.
   constexpr bool kIsChunk = std::is_same_v<Request, v1::WriteBufferRequest> ||
                             std::is_same_v<Request, v1::ReadBufferRequest>;
-  Await(queue, /*attend=*/!kIsChunk, [&] {
+  const bool alone = calls_++ == 0;
+  const absl::Cleanup ended = [this] { --calls_; };
+  Await(queue, /*attend=*/alone && !kIsChunk, [&] {
     (stub_->service.*method)(&context, request, &queue)->Finish(&response, &status, &status);
   });
   if (status.ok()) return response;

@@ -1,6 +1,7 @@
 // One connection to a server. This and stream.cc are all that sees gRPC's stubs.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <string>
 
@@ -61,6 +62,7 @@ class Connection {
   const std::string proxy_variable_;  // Empty without a proxy.
   const std::shared_ptr<grpc::Channel> channel_;
   const std::unique_ptr<Stub> stub_;
+  std::atomic<int> calls_ = 0;  // Unary ones in flight.
 };
 
 }  // namespace gemmd::client
