@@ -112,7 +112,7 @@ class PreparedChain {
     const int input = calls_++ % kInputs;
     Matrix result;
     const double seconds = SecondsOf([&] {
-      const ProgramResult all = client_.Run(prepared_, {problem_.inputs[input]});
+      const PreparedResult all = client_.Run(prepared_, {problem_.inputs[input]});
       result = all[last_].output;
       stats_ = all.stats;
     });

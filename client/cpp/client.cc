@@ -108,25 +108,33 @@ PreparedProgram Client::Prepare(Program program, const CallOptions& options) {
   result.prepared_ = std::make_shared<client::Prepared>(std::move(program));
   client::Prepared& prepared = *result.prepared_;
   impl_->Run(Needs::Of(prepared.manifest()), context.deadline, [&](Instance& instance) {
-    prepared.PrepareOn(instance, prepared.DetoursFor({}, instance), context);
+    result.returning_steps_ =
+        prepared.PrepareOn(instance, prepared.DetoursFor({}, instance), context)->returning_steps;
   });
   return result;
 }
 
-ProgramResult Client::Run(const PreparedProgram& program, std::vector<Matrix> inputs,
-                          const CallOptions& options) {
+PreparedResult Client::Run(const PreparedProgram& program, std::vector<Matrix> inputs,
+                           const CallOptions& options) {
   client::PreparedWork work(program.prepared_, inputs, program.repeat_);
   if (UsesSharedMemory(work.footprint())) return Submit(program, std::move(inputs), options).get();
-  return client::RunBlocking(*impl_, work, CallContext(options));
+  ProgramResult result = client::RunBlocking(*impl_, work, CallContext(options));
+  return {program.returning_steps_, std::move(result.results), std::move(result.stats)};
 }
 
 void Client::Submit(const PreparedProgram& program, std::vector<Matrix> inputs,
-                    Callback<ProgramResult> done, const CallOptions& options) {
+                    Callback<PreparedResult> done, const CallOptions& options) {
   const auto make_work = [&] {
     return std::make_unique<client::PreparedWork>(program.prepared_, std::move(inputs),
                                                   program.repeat_);
   };
-  SubmitWork(*impl_, make_work, std::move(done), options);
+  auto with_steps = [steps = program.returning_steps_,
+                     done = std::move(done)](Outcome<ProgramResult> outcome) mutable {
+    if (!outcome.ok()) return done(Outcome<PreparedResult>(outcome.error()));
+    auto& [results, stats] = outcome.value();
+    done(Outcome<PreparedResult>({std::move(steps), std::move(results), std::move(stats)}));
+  };
+  SubmitWork(*impl_, make_work, std::move(with_steps), options);
 }
 
 void Client::Flush() { client::Stream::FlushHeld(); }

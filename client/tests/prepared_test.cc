@@ -24,7 +24,7 @@ struct Layer {
     prepared = gpu.Prepare(program);
   }
 
-  std::vector<float> Of(const ProgramResult& result) const { return Values(result[product].d); }
+  std::vector<float> Of(const PreparedResult& result) const { return Values(result[product].d); }
 
   Step<GemmResult> product;
   PreparedProgram prepared;
@@ -82,7 +82,7 @@ TEST_P(PreparedTest, GivesEachStepItsResultWhereverInputsAreDeclared) {
   const Matrix sum = program.Define(Elementwise{Function::kAdd, Matrix::Value("twice"), y});
   const Step best = program.Add(TopK{.input = sum, .k = 1});
   const Step kept = program.Add(Convert{sum, Output::Resident()});
-  const ProgramResult result =
+  const PreparedResult result =
       client().Run(client().Prepare(program),
                    {Matrix::Own<float>(1, 2, {1, 2}), Matrix::Own<float>(1, 2, {9, 1})});
   EXPECT_FALSE(result[hidden].output);
@@ -146,6 +146,7 @@ TEST_P(PreparedTest, SaysWhatIsWrongWithACall) {
       EXPECT_THAT(error.what(), message);
     }
   }
+  EXPECT_THAT(ErrorOf([] { PreparedResult()[Step<MatrixResult>{3}]; }).what(), HasSubstr("step 3"));
   EXPECT_THAT(ErrorOf([&] { client().Run(PreparedProgram(), {}); }).what(), HasSubstr("empty"));
   EXPECT_EQ(ErrorOf([&] { Layer(client(), 9, w); }).code(), ErrorCode::kInvalidArgument);
   Program unprepared;
@@ -185,7 +186,7 @@ TEST_P(PreparedTest, KeepsItsPlaceAmongOtherCallsWhenItMustBePreparedAgain) {
   const PreparedProgram read = client().Prepare(reading);
   const PreparedProgram write = Accumulator(client(), total);  // Each evicts the other.
   uint64_t expected = 0;
-  std::vector<std::pair<std::future<ProgramResult>, uint64_t>> reads;
+  std::vector<std::pair<std::future<PreparedResult>, uint64_t>> reads;
   for (int i = 1; i <= 30; ++i) {
     client().Submit(write, {Integer(i)});
     client().Submit(Elementwise{Function::kAdd, total, Integer(1), Output::Over(total)});
@@ -283,7 +284,7 @@ GEMMD_ON_BOTH_BACKENDS(PackingTest);
 TEST_P(PackingTest, CallsOfOneHandleAndShapeShareEntriesAndResults) {
   const Layer layer(*gpu, 8, w);
   EXPECT_TRUE(Eventually([&] {
-    std::vector<std::pair<std::future<ProgramResult>, Matrix>> calls;
+    std::vector<std::pair<std::future<PreparedResult>, Matrix>> calls;
     for (int i = 0; i < kBurst; ++i) {
       const Matrix x = SmallIntegers(1 + i / 50, 8, i);
       calls.emplace_back(gpu->Submit(layer.prepared, {x}), x);

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "client/cpp/replicas/staging.h"
+#include "client/cpp/wire/decode.h"
 #include "client/cpp/wire/signature.h"
 
 namespace gemmd::client {
@@ -163,6 +164,7 @@ std::shared_ptr<Handle> Prepared::Send(Instance& instance, const Detours& detour
       instance.control().Attempt<v1::PrepareProgramResponse>(request, context.deadline);
   handle->name = response.handle();
   handle->returning_ops.assign(response.returning_ops().begin(), response.returning_ops().end());
+  handle->returning_steps = StepsOf(handle->returning_ops, program_, manifest_.slots);
   return handle;
 }
 

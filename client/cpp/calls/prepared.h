@@ -29,6 +29,7 @@ class Handle {
   Detours detours;
   std::string name;
   std::vector<int> returning_ops;
+  std::vector<size_t> returning_steps;  // The same in Program::ops, which has the inputs too.
   std::vector<std::shared_ptr<Hold>> constants;  // Those too large for a message.
 
  private:

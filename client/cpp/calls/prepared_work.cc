@@ -71,8 +71,8 @@ ProgramResult PreparedWork::Finish(Instance& instance, const Answer& answer, Fet
   temporaries_.clear();
   uploaded_to_ = nullptr;
   if (!handle_->returning_ops.empty()) ExpectResults(answer);
-  return Decode({answer.results, answer.stats, answer.part, &handle_->returning_ops},
-                prepared_->program(), prepared_->manifest().slots, instance.leases(), fetches);
+  return DecodeSome(answer, handle_->returning_ops, handle_->returning_steps, prepared_->program(),
+                    prepared_->manifest().slots, instance.leases(), fetches);
 }
 
 }  // namespace gemmd::client

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <new>
+#include <numeric>
 #include <string>
 #include <utility>
 
@@ -158,34 +159,44 @@ Matrix Fetches::Add(const Matrix& resident, std::span<std::byte> memory) {
 
 ProgramResult Decode(const Answer& answer, const Program& program,
                      std::span<const ResultSlot> slots, Leases& leases, Fetches& fetches) {
+  // Only a prepared program can have inputs, so here the ops and the steps are the same.
+  absl::InlinedVector<int, 4> ops(program.ops().size());
+  std::iota(ops.begin(), ops.end(), 0);
+  const absl::InlinedVector<size_t, 4> steps(ops.begin(), ops.end());
+  return DecodeSome(answer, ops, steps, program, slots, leases, fetches);
+}
+
+ProgramResult DecodeSome(const Answer& answer, std::span<const int> ops,
+                         std::span<const size_t> steps, const Program& program,
+                         std::span<const ResultSlot> slots, Leases& leases, Fetches& fetches) {
   const v1::CallStats& stats = answer.stats;
   ProgramResult result = {.stats = {stats.queue_seconds(), stats.copy_in_seconds(),
                                     stats.compute_seconds(), stats.copy_out_seconds(),
                                     stats.batch_size(), stats.kernel()}};
-  result.results.reserve(program.ops().size());
-  if (answer.ops != nullptr && std::ssize(*answer.ops) != answer.results.size()) Mismatch();
+  if (std::ssize(ops) != answer.results.size()) Mismatch();
+  result.results.reserve(ops.size());
   Decoder decoder(answer.part, leases, fetches);
-  int index = 0;  // Inputs are no ops to the server.
-  int taken = 0;
-  for (const AnyOp& op : program.ops()) {
-    if (std::holds_alternative<ProgramInput>(op)) {
-      result.results.emplace_back(MatrixResult());
-      continue;
-    }
-    const auto others = std::ranges::find_if(slots, [&](auto& slot) { return slot.op != index; });
-    decoder.slots = {slots.begin(), others};
-    slots = {others, slots.end()};
-    const bool answered =
-        taken < answer.results.size() && (answer.ops == nullptr || (*answer.ops)[taken] == index);
-    DecodeOp(decoder, op, answered ? &answer.results[taken++] : nullptr, result.results);
-    const bool missing = answered ? !decoder.slots.empty()
-                                  : answer.ops == nullptr ||
-                                        std::ranges::any_of(decoder.slots, &ResultSlot::to_host);
-    if (missing) Mismatch();
-    ++index;
+  for (int i = 0; i < answer.results.size(); ++i) {
+    decoder.slots = std::ranges::equal_range(slots, ops[i], {}, &ResultSlot::op);
+    DecodeOp(decoder, program.ops()[steps[i]], answer.results[i], result.results);
+    if (!decoder.slots.empty()) Mismatch();
   }
-  if (taken != answer.results.size()) Mismatch();
   return result;
+}
+
+std::vector<size_t> StepsOf(std::span<const int> ops, const Program& program,
+                            std::span<const ResultSlot> slots) {
+  for (const ResultSlot& slot : slots) {
+    if (slot.to_host && !std::ranges::binary_search(ops, slot.op)) Mismatch();
+  }
+  std::vector<size_t> steps;
+  int op = 0;  // Inputs are no ops to the server.
+  for (size_t step = 0; step < program.ops().size() && steps.size() < ops.size(); ++step) {
+    if (!std::holds_alternative<ProgramInput>(program.ops()[step]) && op++ == ops[steps.size()])
+      steps.push_back(step);
+  }
+  if (steps.size() != ops.size()) Mismatch();
+  return steps;
 }
 
 Buffer Decode(const v1::Buffer& buffer, const std::shared_ptr<Hold>& hold) {

@@ -30,12 +30,18 @@ struct Answer {
   const google::protobuf::RepeatedPtrField<v1::OpResult>& results;
   const v1::CallStats& stats;
   Part part{};
-  const std::vector<int>* ops = nullptr;  // Those that have a result here, if not all do.
 };
 
 // Results that took a detour through a buffer are added to `fetches`. Throws Error.
 ProgramResult Decode(const Answer& answer, const Program& program,
                      std::span<const ResultSlot> slots, Leases& leases, Fetches& fetches);
+// The same for an answer that has only the results of `ops`, which are the program's `steps`.
+ProgramResult DecodeSome(const Answer& answer, std::span<const int> ops,
+                         std::span<const size_t> steps, const Program& program,
+                         std::span<const ResultSlot> slots, Leases& leases, Fetches& fetches);
+// Where a server's `ops` are in `program`. Throws Error if they leave out a result for the host.
+std::vector<size_t> StepsOf(std::span<const int> ops, const Program& program,
+                            std::span<const ResultSlot> slots);
 // Every reference in the result gets `hold`.
 Buffer Decode(const v1::Buffer& buffer, const std::shared_ptr<Hold>& hold);
 Failure Decode(const v1::ProgramError& error);

@@ -257,16 +257,10 @@ void EncodeOp(Encoder& encoder, const AnyOp& op, v1::Op& field) {
   std::visit(put, op);
 }
 
-void DecodeOp(Decoder& decoder, const AnyOp& op, const v1::OpResult* field,
+void DecodeOp(Decoder& decoder, const AnyOp& op, const v1::OpResult& field,
               std::vector<AnyResult>& results) {
   const auto take = [&]<typename Op>(const Op& one) {
-    if constexpr (Operation<Op>) {
-      if (field == nullptr) {
-        results.emplace_back(std::in_place_type<typename Op::Result>);
-      } else {
-        results.emplace_back(Take(decoder, one, *field));
-      }
-    }
+    if constexpr (Operation<Op>) results.emplace_back(Take(decoder, one, field));
   };
   std::visit(take, op);
 }

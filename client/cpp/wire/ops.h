@@ -79,9 +79,9 @@ class Decoder {
   Fetches& fetches_;
 };
 
-// These two require that `op` is no ProgramInput. Without a `field`, the result is empty.
+// These two require that `op` is no ProgramInput.
 void EncodeOp(Encoder& encoder, const AnyOp& op, v1::Op& field);
-void DecodeOp(Decoder& decoder, const AnyOp& op, const v1::OpResult* field,
+void DecodeOp(Decoder& decoder, const AnyOp& op, const v1::OpResult& field,
               std::vector<AnyResult>& results);
 
 }  // namespace gemmd::client

@@ -80,13 +80,13 @@ class Client {
   PreparedProgram Prepare(Program program, const CallOptions& options = {});
   // Run and Submit for a prepared program. It takes a matrix without scales for each of its inputs,
   // in host memory or in a buffer.
-  ProgramResult Run(const PreparedProgram& program, std::vector<Matrix> inputs,
-                    const CallOptions& options = {});
+  PreparedResult Run(const PreparedProgram& program, std::vector<Matrix> inputs,
+                     const CallOptions& options = {});
   void Submit(const PreparedProgram& program, std::vector<Matrix> inputs,
-              Callback<ProgramResult> done, const CallOptions& options = {});
-  std::future<ProgramResult> Submit(const PreparedProgram& program, std::vector<Matrix> inputs,
-                                    const CallOptions& options = {}) {
-    return Promise<ProgramResult>(options, program, std::move(inputs));
+              Callback<PreparedResult> done, const CallOptions& options = {});
+  std::future<PreparedResult> Submit(const PreparedProgram& program, std::vector<Matrix> inputs,
+                                     const CallOptions& options = {}) {
+    return Promise<PreparedResult>(options, program, std::move(inputs));
   }
 
   // Makes a buffer full of zeros.

@@ -1,6 +1,7 @@
 // Several ops that run as one call, without their intermediate results leaving the server.
 #pragma once
 
+#include <algorithm>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
@@ -12,6 +13,7 @@
 #include <variant>
 #include <vector>
 
+#include "gemmd/error.h"
 #include "gemmd/operations.h"
 
 namespace gemmd {
@@ -108,6 +110,7 @@ class PreparedProgram {
   friend class Client;
 
   std::shared_ptr<client::Prepared> prepared_;
+  std::vector<size_t> returning_steps_;
   int64_t repeat_ = 1;
 };
 
@@ -122,14 +125,32 @@ struct CallStats {
 };
 
 struct ProgramResult {
-  // One for each of Program::ops. In a prepared program, that of an op which returns nothing to the
-  // host and makes no buffer is empty.
-  std::vector<AnyResult> results{};
+  std::vector<AnyResult> results{};  // One for each of Program::ops.
   CallStats stats{};
 
   template <typename Result>
   const Result& operator[](Step<Result> step) const {
     return std::get<Result>(results.at(step.index));
+  }
+};
+
+// The results of a prepared program's ops that return something to the host or make a buffer. The
+// others cost a call nothing.
+struct PreparedResult {
+  std::vector<size_t> steps{};       // Their indices in Program::ops, ascending.
+  std::vector<AnyResult> results{};  // One for each of those.
+  CallStats stats{};
+
+  // Throws Error for any other op.
+  template <typename Result>
+  const Result& operator[](Step<Result> step) const {
+    const auto found = std::ranges::find(steps, step.index);
+    if (found == steps.end()) {
+      throw Error(ErrorCode::kInvalidArgument,
+                  "step " + std::to_string(step.index) + " of the prepared program returns nothing",
+                  ErrorReason::kInvalidField);
+    }
+    return std::get<Result>(results.at(found - steps.begin()));
   }
 };
 
