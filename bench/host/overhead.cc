@@ -74,7 +74,8 @@ std::string Bf16s(uint16_t bits) {
 }
 
 // gRPC's reader wraps each payload in a Cord.
-int64_t AllocationsOfGrpc(grpc::ByteBuffer& bytes) {
+int64_t AllocationsOfGrpc(const grpc::Slice& request) {
+  grpc::ByteBuffer bytes(&request, 1);
   grpc::ProtoBufferReader reader(&bytes);
   std::array<absl::Cord, 2> payloads;
   const int64_t before = allocations;
@@ -117,11 +118,11 @@ void MeasureOverhead(const Reporter& reporter) {
   }
   const std::string expected = Bf16s(0x4280);  // 64
   const grpc::Slice slice(sent.SerializeAsString());
-  grpc::ByteBuffer bytes(&slice, 1);
 
   std::vector<double> microseconds;
   std::vector<double> counts;
   for (int i = 0; i < kWarmUpCalls + kCalls; ++i) {
+    grpc::ByteBuffer bytes(&slice, 1);
     const int64_t before = allocations;
     const auto start = std::chrono::steady_clock::now();
     const auto exchange = std::make_unique<Exchange>();
@@ -144,8 +145,7 @@ void MeasureOverhead(const Reporter& reporter) {
     const v1::CallStats& stats = exchange->response.stats();
     microseconds.push_back(1e6 * (taken.count() - stats.copy_in_seconds() -
                                   stats.compute_seconds() - stats.copy_out_seconds()));
-    counts.push_back(static_cast<double>(made - AllocationsOfGrpc(bytes)));
-    if (i + 1 == kWarmUpCalls + kCalls) fprintf(stderr, "XX total %g us\n", taken.count() * 1e6);
+    counts.push_back(static_cast<double>(made - AllocationsOfGrpc(slice)));
   }
   reporter.LowerIsBetter({"tiny 64x64x64, time", "the limit", Median(microseconds), 25, "us", 1});
   reporter.LowerIsBetter({"tiny 64x64x64, allocations", "the limit", Median(counts), 8, "each", 1});

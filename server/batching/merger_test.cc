@@ -20,7 +20,7 @@ class MergerTest : public testing::Test, protected InProcess {
 
   MergerTest() {
     for (const char* id : {"w", "v"})
-      std::memcpy(Add({.id = id, .bytes = 4})->data(), "\1\2\3\4", 4);
+      std::memcpy(Add({.id = id, .bytes = 4})->data(), std::array<char, 4>{1, 2, 3, 4}.data(), 4);
   }
 
   Call& Decode(std::string_view text) {

@@ -110,7 +110,8 @@ absl::Status Programs::Bind(const Context& context, Message& request, const Mess
   thread_local std::string key;
   key.clear();
   const bool keyed = !is_chunk && arguments.AppendKey(request, key);
-  if (keyed && (bound.decoded = decoded_.Find(key))) return absl::OkStatus();
+  bound.decoded = keyed ? decoded_.Find(key) : nullptr;
+  if (bound.decoded) return absl::OkStatus();
 
   ABSL_RETURN_IF_ERROR(context.interrupt());
   Decoder decoder(arguments, context.store, tenant_, context.limits, context.interrupt);

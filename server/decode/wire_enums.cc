@@ -19,7 +19,8 @@ template <typename Ours, typename Theirs>
 consteval bool Mirrors(Theirs last, std::initializer_list<Pair<Ours, Theirs>> pairs) {
   int expected = pairs.begin()->theirs;
   for (const auto [ours, theirs] : pairs) {
-    if (static_cast<int>(ours) != expected || theirs != expected++) return false;
+    if (static_cast<int>(ours) != expected || theirs != expected) return false;
+    ++expected;
   }
   return expected == last + 1;
 }

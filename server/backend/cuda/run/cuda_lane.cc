@@ -67,7 +67,7 @@ absl::StatusOr<RunReport> CudaLane::Run(const Executable& compiled, Bindings& bi
   Work work = {executable, bindings,
                Placement(executable, bindings, borrowed ? borrowed->data() : scratch_.get()),
                checkpoint};
-  const absl::StatusOr<RunReport> report = Execute(work);
+  absl::StatusOr<RunReport> report = Execute(work);
   if (report.ok()) return report;
 
   (void)streams_.side.Join();

@@ -21,8 +21,6 @@ constexpr int64_t kLeastLifetime = 32;
 // A kernel follows a kernel several microseconds sooner than the copy engine can take its turn.
 absl::Status EnqueueCopy(std::byte* to, std::byte* from, int64_t bytes, cudaStream_t stream) {
   if (bytes == 0) return absl::OkStatus();
-  if (getenv("GEMMD_X_MEMCPY"))
-    return CudaStatus(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream), "x");
   const Layout row = Layout::RowMajor(DataType::kU8, 1, bytes);
   return CudaStatus(kernels::Launch(ops::Convert<Tensor>{{{row, from}}, {row, to}}, stream),
                     "copying operands or results");

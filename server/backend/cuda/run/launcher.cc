@@ -146,9 +146,13 @@ absl::Status Launcher::EnqueueList(const Gemm& gemm, const Launch& launch) {
     ABSL_ASSIGN_OR_RETURN(const kernels::MemberAddresses members, UploadAddresses(gemm));
     if (launch.kernel == Kernel::kTiny)
       return Launched(kernels::TinyGemm(arithmetic, first, members, stream_));
-    first.a.elements.data = const_cast<void**>(members.a);
-    first.b.elements.data = const_cast<void**>(members.b);
-    first.results = {.d = {first.results.d, const_cast<void**>(members.d)}};
+    // The library takes each array of addresses in place of a matrix.
+    auto array = [](const void* const* addresses) {
+      return const_cast<void*>(static_cast<const void*>(addresses));
+    };
+    first.a.elements.data = array(members.a);
+    first.b.elements.data = array(members.b);
+    first.results = {.d = {first.results.d, array(members.d)}};
     return streams_.lt.Multiply(launch.shape, launch.algorithm, arithmetic, first);
   }
   const bool mixed = launch.kernel == Kernel::kMixed;
