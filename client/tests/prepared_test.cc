@@ -85,7 +85,7 @@ TEST_P(PreparedTest, GivesEachStepItsResultWhereverInputsAreDeclared) {
   const PreparedResult result =
       client().Run(client().Prepare(program),
                    {Matrix::Own<float>(1, 2, {1, 2}), Matrix::Own<float>(1, 2, {9, 1})});
-  EXPECT_FALSE(result[hidden].output);
+  EXPECT_THROW(result[hidden], Error);
   EXPECT_THAT(Values(result[best].scores), ElementsAre(11));
   EXPECT_THAT(Values(client().Fetch(result[kept].output)), ElementsAre(11, 5));
 }

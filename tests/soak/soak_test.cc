@@ -69,7 +69,10 @@ TEST_P(SoakTest, AnswersRightlyInFlatMemory) {
   }
   const absl::Time end = absl::Now() + absl::Seconds(seconds);
   const absl::Duration round = absl::Seconds(std::min(seconds / kLeastRounds, 1.0));
-  const TestServer& soaked = server();
+  // Caches of the default size take minutes to fill, which would look like a leak.
+  const TestServer& soaked =
+      server({"--max_tenant_programs=256", "--max_tenant_program_bytes=16MiB",
+              "--max_tenant_graphs=64", "--max_tenant_graph_bytes=16MiB"});
   const std::span<const Traffic> kinds = AllTraffic();
   std::vector<int64_t> steps(kinds.size());
   std::vector<int64_t> host;
