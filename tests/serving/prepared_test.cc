@@ -75,7 +75,8 @@ TEST_P(PreparedTest, DescribesAndReturnsOnlyWhatComesBack) {
   EXPECT_EQ(prepared.results(0).elementwise().output().rows(), 1);
   EXPECT_EQ(server().Call(Scaling(2)).handle(), prepared.handle());
 
-  for (float x = 0; x < kHot; ++x) {
+  for (int call = 0; call < kHot; ++call) {
+    const auto x = static_cast<float>(call);
     EXPECT_THAT(Apply(server(), prepared.handle(), {x, 9}), ElementsAre(100 + 2 * x));
     EXPECT_THAT(Apply(server(), prepared.handle(), {1, 9, x, 9}), ElementsAre(102, 100 + 2 * x));
   }
@@ -131,7 +132,7 @@ TEST_P(PreparedTest, SeesWhatIsPublishedNowAndKeepsNothingAlive) {
   };
   publish({1, 2});
   const std::string handle = server().Call(Layer("buffer {name: 'w'}")).handle();
-  for (float weight = 0; weight < 3; ++weight) {
+  for (const float weight : {0.0F, 1.0F, 2.0F}) {
     publish({weight, 1});
     for (int i = 0; i < kHot; ++i)
       EXPECT_THAT(Apply(server(), handle, {1, 1}), ElementsAre(101 + weight));
