@@ -1,7 +1,7 @@
 # Shared, so that a process holds one copy of the descriptors.
 set(generated_dir ${CMAKE_CURRENT_BINARY_DIR})
 set(protos
-  gemmd/v1/buffer gemmd/v1/call gemmd/v1/gemm gemmd/v1/matrix gemmd/v1/prepared
+  gemmd/v1/array gemmd/v1/buffer gemmd/v1/call gemmd/v1/gemm gemmd/v1/matrix gemmd/v1/prepared
   gemmd/v1/program gemmd/v1/service gemmd/v1/swizzle gemmd/wire/v1/status)
 list(TRANSFORM protos APPEND .proto OUTPUT_VARIABLE inputs)
 list(APPEND protos gemmd/v1/service.grpc)

@@ -39,7 +39,7 @@ static_assert(Mirrors<DataType>(v1::DataType_MAX, {{DataType::kF64, v1::DATA_TYP
                                                    {DataType::kI64, v1::DATA_TYPE_I64},
                                                    {DataType::kU8, v1::DATA_TYPE_U8},
                                                    {DataType::kC64, v1::DATA_TYPE_C64},
-                                                   {DataType::kC128, v1::DATA_TYPE_C128}}));
+                                                   {DataType::kC128, v1::DATA_TYPE_C128}, {DataType::kBool, v1::DATA_TYPE_BOOL}}));
 static_assert(std::size(kDataTypes) == v1::DataType_MAX);
 static_assert(Mirrors<Recipe>(v1::Recipe_MAX, {{Recipe::kNone, v1::RECIPE_UNSPECIFIED},
                                                {Recipe::kPerTensor, v1::RECIPE_PER_TENSOR},
@@ -70,7 +70,10 @@ static_assert(Mirrors<Function>(v1::Function_MAX, {{Function::kAdd, v1::FUNCTION
                                                    {Function::kRelu, v1::FUNCTION_RELU},
                                                    {Function::kGeluTanh, v1::FUNCTION_GELU_TANH},
                                                    {Function::kGeluErf, v1::FUNCTION_GELU_ERF},
-                                                   {Function::kSilu, v1::FUNCTION_SILU}}));
+                                                   {Function::kSilu, v1::FUNCTION_SILU}, {Function::kExp, v1::FUNCTION_EXP}, {Function::kExpm1, v1::FUNCTION_EXPM1}, {Function::kLog, v1::FUNCTION_LOG}, {Function::kLog1p, v1::FUNCTION_LOG1P}, {Function::kTanh, v1::FUNCTION_TANH}, {Function::kSigmoid, v1::FUNCTION_SIGMOID}, {Function::kErf, v1::FUNCTION_ERF}, {Function::kSin, v1::FUNCTION_SIN}, {Function::kCos, v1::FUNCTION_COS}, {Function::kRsqrt, v1::FUNCTION_RSQRT}, {Function::kNegate, v1::FUNCTION_NEGATE}, {Function::kAbs, v1::FUNCTION_ABS}, {Function::kSign, v1::FUNCTION_SIGN}, {Function::kFloor, v1::FUNCTION_FLOOR}, {Function::kCeil, v1::FUNCTION_CEIL}, {Function::kRound, v1::FUNCTION_ROUND}, {Function::kPower, v1::FUNCTION_POWER}, {Function::kFloorDivide, v1::FUNCTION_FLOOR_DIVIDE}, {Function::kRemainder, v1::FUNCTION_REMAINDER}, {Function::kMinimum, v1::FUNCTION_MINIMUM}, {Function::kMaximum, v1::FUNCTION_MAXIMUM}, {Function::kEqual, v1::FUNCTION_EQUAL}, {Function::kNotEqual, v1::FUNCTION_NOT_EQUAL}, {Function::kLess, v1::FUNCTION_LESS}, {Function::kLessEqual, v1::FUNCTION_LESS_EQUAL}, {Function::kGreater, v1::FUNCTION_GREATER}, {Function::kGreaterEqual, v1::FUNCTION_GREATER_EQUAL}, {Function::kNot, v1::FUNCTION_NOT}, {Function::kAnd, v1::FUNCTION_AND}, {Function::kOr, v1::FUNCTION_OR}, {Function::kXor, v1::FUNCTION_XOR}, {Function::kWhere, v1::FUNCTION_WHERE}}));
+static_assert(Mirrors<Reduction>(v1::Reduction_MAX, {{Reduction::kSum, v1::REDUCTION_SUM}, {Reduction::kMean, v1::REDUCTION_MEAN}, {Reduction::kProduct, v1::REDUCTION_PRODUCT}, {Reduction::kSumOfSquares, v1::REDUCTION_SUM_OF_SQUARES}, {Reduction::kMaximum, v1::REDUCTION_MAXIMUM}, {Reduction::kMinimum, v1::REDUCTION_MINIMUM}, {Reduction::kArgmax, v1::REDUCTION_ARGMAX}, {Reduction::kArgmin, v1::REDUCTION_ARGMIN}, {Reduction::kAny, v1::REDUCTION_ANY}, {Reduction::kAll, v1::REDUCTION_ALL}, {Reduction::kRunningSum, v1::REDUCTION_RUNNING_SUM}}));
+static_assert(Mirrors<Normalization>(v1::Normalization_MAX, {{Normalization::kSoftmax, v1::NORMALIZATION_SOFTMAX}, {Normalization::kLogSoftmax, v1::NORMALIZATION_LOG_SOFTMAX}, {Normalization::kLayer, v1::NORMALIZATION_LAYER}}));
+static_assert(Mirrors<Axis>(v1::Axis_MAX, {{Axis::kRows, v1::AXIS_ROWS}, {Axis::kColumns, v1::AXIS_COLUMNS}}));
 static_assert(Mirrors<Reason>(v1::ErrorReason_MAX,
                               {{Reason::kNone, v1::ERROR_REASON_UNSPECIFIED},
                                {Reason::kInvalidField, v1::ERROR_REASON_INVALID_FIELD},

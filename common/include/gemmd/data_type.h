@@ -25,9 +25,10 @@ enum class DataType : uint8_t {
   kU8,
   kC64,
   kC128,
+  kBool,  // A byte that is 0 or 1. Kernels take it as its StoredType.
 };
 
-enum class TypeKind : uint8_t { kWideFloat, kFp8, kOtherFloat, kInteger, kComplex };
+enum class TypeKind : uint8_t { kWideFloat, kFp8, kOtherFloat, kInteger, kComplex, kBool };
 
 struct DataTypeInfo {
   DataType type;
@@ -53,6 +54,7 @@ inline constexpr DataTypeInfo kDataTypes[] = {
     {DataType::kU8, "u8", 8, TypeKind::kInteger},
     {DataType::kC64, "c64", 64, TypeKind::kComplex},
     {DataType::kC128, "c128", 128, TypeKind::kComplex},
+    {DataType::kBool, "bool", 8, TypeKind::kBool},
 };
 
 namespace detail {
@@ -95,6 +97,11 @@ constexpr bool IsComplex(DataType type) { return detail::IsOfKind<TypeKind::kCom
 constexpr bool IsFp8(DataType type) { return detail::IsOfKind<TypeKind::kFp8>(type); }
 // F64, F32, F16 or BF16.
 constexpr bool IsWideFloat(DataType type) { return detail::IsOfKind<TypeKind::kWideFloat>(type); }
+
+// The type of numbers that has the same bytes.
+constexpr DataType StoredType(DataType type) {
+  return type == DataType::kBool ? DataType::kU8 : type;
+}
 
 // "f32", "bf16", "f8_e4m3", ... Host code only.
 constexpr std::string_view NameOf(DataType type) {
