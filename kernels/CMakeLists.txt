@@ -5,9 +5,10 @@ add_library(gemmd_kernels SHARED
   elementwise/epilogue.cu elementwise/rearrange.cu
   gemm/general.cu gemm/mixed.cu gemm/tensor_maps.cc gemm/tiny.cu gemm/tiny_staged.cu
   gemm/tiny_tensor_cores.cu
+  indexing/indexing.cu
   quantize/aligned_quantize.cu quantize/quantize.cu
   routing/combine.cu routing/gather_rows.cu routing/route.cu
-  rowwise/add_rms_norm.cu rowwise/top_k.cu
+  rowwise/add_rms_norm.cu rowwise/normalize.cu rowwise/reduce.cu rowwise/top_k.cu
   scales/swizzle.cu scales/swizzle_group.cu
   $<TARGET_OBJECTS:gemmd_hopper_kernels>)
 set_target_properties(gemmd_kernels PROPERTIES EXPORT_NAME kernels)

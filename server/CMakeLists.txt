@@ -44,11 +44,13 @@ gemmd_layer(gemmd_calls calls/
     request_log.cc
   USES gemmd_decode gemmd_metrics gemmd_scheduler OpenSSL::Crypto)
 gemmd_layer(gemmd_decode decode/
-  SOURCES arguments.cc decode_program.cc decoder.cc geometry.cc inputs.cc matrix_wire.cc messages.cc
-    nested_wire.cc numbers_wire.cc operands.cc outputs.cc reply_template.cc wire_enums.cc
-    ops/add_rms_norm.cc ops/convert.cc ops/elementwise.cc ops/gemm.cc ops/grouped_gemm.cc
-    ops/quantize.cc ops/swizzle.cc ops/top_k.cc
-  USES gemmd_buffers gemmd_cuda_headers gemmd_proto)
+  SOURCES arguments.cc array_view.cc decode_program.cc decoder.cc geometry.cc inputs.cc
+    matrix_wire.cc messages.cc nested_wire.cc numbers_wire.cc operands.cc outputs.cc
+    reply_template.cc wire_enums.cc
+    ops/add_rms_norm.cc ops/attention.cc ops/convert.cc ops/elementwise.cc ops/gemm.cc
+    ops/grouped_gemm.cc ops/indexing.cc ops/normalize.cc ops/quantize.cc ops/reduce.cc
+    ops/swizzle.cc ops/top_k.cc
+  USES gemmd_buffers gemmd_cuda_headers gemmd_proto absl::str_format)
 gemmd_layer(gemmd_auth auth/
   SOURCES pem.cc tokens.cc watched_files.cc
   USES gemmd_program absl::check absl::flat_hash_map absl::log OpenSSL::SSL)
@@ -75,7 +77,8 @@ gemmd_layer(gemmd_buffers buffers/
   USES gemmd_program absl::btree absl::check absl::clock_interface absl::flat_hash_map
     absl::synchronization)
 gemmd_layer(gemmd_cpu backend/cpu/
-  SOURCES cpu_backend.cc host_memory.cc matrix_ops.cc products.cc routing_ops.cc scale_ops.cc
+  SOURCES cpu_backend.cc host_memory.cc indexing_ops.cc matrix_ops.cc products.cc routing_ops.cc
+    row_ops.cc scale_ops.cc
   USES gemmd_program gemmd_cuda_headers ${OpenBLAS_LIBRARIES})
 target_include_directories(gemmd_cpu SYSTEM PRIVATE ${OpenBLAS_INCLUDE_DIRS})
 gemmd_layer(gemmd_cuda backend/cuda/
@@ -88,7 +91,7 @@ gemmd_layer(gemmd_probe backend/cuda/run/
   USES gemmd_common CUDA::cudart)
 gemmd_layer(gemmd_planner backend/cuda/plan/
   SOURCES algorithm_tuner.cc gemm_plan.cc grouped_plan.cc library_defects.cc lt_method.cc lt_plan.cc
-    lt_shape.cc own_kernels.cc planner.cc shared_memory_plan.cc
+    lt_shape.cc own_kernels.cc planner.cc row_plans.cc shared_memory_plan.cc
   USES gemmd_program gemmd_kernels)
 gemmd_layer(gemmd_program program/
   SOURCES arena.cc cost.cc dataflow.cc executable.cc footprint.cc merge_key.cc nested_storage.cc

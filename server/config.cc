@@ -52,7 +52,7 @@ ABSL_FLAG(bool, allow_unauthenticated, false,
 
 ABSL_FLAG(std::string, max_message_bytes, "256MiB", "The size of a request, and of its reply");
 ABSL_FLAG(std::string, max_list_entries, "262144", "The list entries of one request");
-ABSL_FLAG(std::string, max_ops, "1024", "The ops of one program");
+ABSL_FLAG(std::string, max_ops, "16384", "The ops of one program");
 ABSL_FLAG(std::string, max_run_time, "2m", "The estimated run time of one request");
 ABSL_FLAG(std::string, max_queued_requests, "65536",
           "The requests that are admitted and unfinished");

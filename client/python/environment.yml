@@ -7,6 +7,7 @@ dependencies:
   - python=3.12
   - numpy=2.5
   - ml_dtypes=0.5
+  - scipy=1.18
   - grpcio=1.78
   - grpcio-tools=1.78
   - protobuf=6.33

@@ -29,21 +29,6 @@ GEMMD_INLINE Acc Activate(Activation activation, Acc x) {
   return x;
 }
 
-// `y` is ignored by functions of one argument.
-template <typename Acc>
-GEMMD_INLINE Acc Apply(Function function, Acc x, Acc y) {
-  if (function == Function::kAdd) return x + y;
-  if (function == Function::kSubtract) return x - y;
-  if (function == Function::kMultiply) return x * y;
-  if constexpr (!std::is_integral_v<Acc>) {
-    if (function == Function::kDivide) return x / y;
-  }
-  if constexpr (std::is_floating_point_v<Acc>) {
-    if (function == Function::kSqrt) return std::sqrt(x);
-  }
-  return Activate(InfoOf(function).activation, x);
-}
-
 // coefficient * x by the rules of BLAS: 0 drops x even if it is NaN, and 1 leaves it as it is even
 // if one part of it is infinite.
 template <typename Acc>

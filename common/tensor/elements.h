@@ -79,6 +79,12 @@ GEMMD_INLINE float MultiplierOf(const ScaledTensor& matrix, int64_t b) {
   return matrix.multiplier ? FloatAt(matrix.multiplier, b) : 1.0F;
 }
 
+// element * scale * multiplier.
+GEMMD_INLINE float Dequantized(const ScaledTensor& matrix, int64_t b, int64_t i, int64_t j) {
+  return Load<float, kQuantizedTypes>(matrix.elements, b, i, j) * ScaleOf(matrix, b, i, j) *
+         MultiplierOf(matrix, b);
+}
+
 template <typename Acc>
 GEMMD_INLINE Acc ValueOf(const ops::Coefficient<Tensor>& coefficient, int64_t b) {
   if (coefficient.matrix) return Load<Acc>(coefficient.matrix, b, 0, 0);
@@ -91,15 +97,15 @@ GEMMD_INLINE Acc ValueOf(const ops::Coefficient<Tensor>& coefficient, int64_t b)
   }
 }
 
-// The same bits as a type that is copied unchanged, which a signalling NaN or an FP8 infinity is
+// A type of that width that is copied unchanged, which a signalling NaN or an FP8 infinity is
 // not.
-constexpr DataType OpaqueTypeOf(DataType type) {
+constexpr DataType OpaqueType(int bits) {
   using enum DataType;
-  const int bits = BitsOf(type);
+  if (bits == 4) return kF4E2M1;
   if (bits == 8) return kU8;
   if (bits == 16) return kI16;
   if (bits == 32) return kI32;
-  return bits == 64 ? kI64 : type;
+  return bits == 64 ? kI64 : kC128;
 }
 
 // Readies a conversion to run in the accumulator that this returns.
@@ -107,7 +113,7 @@ inline DataType PrepareConvert(ops::Convert<Tensor>& op) {
   DataType& from = op.input.elements.type;
   DataType& to = op.output.type;
   if (op.input.quantized()) return ops::AccumulatorFor({DataType::kF32, to});
-  if (from == to && !op.conjugate) from = to = OpaqueTypeOf(to);
+  if (from == to && !op.conjugate) from = to = OpaqueType(BitsOf(to));
   return ops::AccumulatorFor({from, to});
 }
 

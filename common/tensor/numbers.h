@@ -64,6 +64,16 @@ GEMMD_INLINE Acc Conjugate(Acc x) {
   return x;
 }
 
+// A real accumulator as a type that compares and divides as its value does.
+template <typename Acc>
+GEMMD_INLINE auto AsNumber(Acc x) {
+  if constexpr (std::is_integral_v<Acc>) {
+    return static_cast<std::make_signed_t<Acc>>(x);
+  } else {
+    return x;
+  }
+}
+
 template <typename Acc, typename Number>
 GEMMD_INLINE Acc FromReal(Number x) {
   if constexpr (kIsComplex<Acc>) {
@@ -185,7 +195,8 @@ GEMMD_INLINE RawOf<BitsOf(kType)> Encode(Acc x) {
   }
 }
 
-// A set of types that is known when compiling, so that code is made only for those.
+// A set of types that is known when compiling, so that code is made only for those. None has kBool,
+// which is read and written as its StoredType.
 using TypeSet = uint32_t;
 
 template <typename Predicate>
@@ -203,6 +214,8 @@ template <typename Acc>
 inline constexpr TypeSet kEncodable = TypesWhere(CanEncode<Acc>);
 template <int kBits>
 inline constexpr TypeSet kTypesOfWidth = TypesWhere([](DataType t) { return BitsOf(t) == kBits; });
+inline constexpr TypeSet kBooleans = TypeSet{1} << static_cast<int>(StoredType(DataType::kBool));
+inline constexpr TypeSet kWideFloats = TypesWhere(IsWideFloat);
 // What the elements of a quantized matrix can be.
 inline constexpr TypeSet kQuantizedTypes =
     TypesWhere([](DataType t) { return IsFp8(t) || t == DataType::kF4E2M1 || t == DataType::kI8; });

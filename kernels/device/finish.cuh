@@ -44,6 +44,21 @@ __device__ __forceinline__ void FinishRun(const ops::Arithmetic<Tensor>& arithme
   }
 }
 
+// Calls `f.template operator()<value>()`, for a `value` from kFirst to kLast. A loop inside `f`
+// then has no branches on it.
+template <auto kFirst, auto kLast, typename F>
+__device__ __forceinline__ void WithEnum(decltype(kFirst) value, F&& f) {
+  using Enum = decltype(kFirst);
+  constexpr int kMiddle = (static_cast<int>(kFirst) + static_cast<int>(kLast)) / 2;
+  if constexpr (kFirst == kLast) {
+    f.template operator()<kFirst>();
+  } else if (static_cast<int>(value) <= kMiddle) {
+    WithEnum<kFirst, static_cast<Enum>(kMiddle)>(value, f);
+  } else {
+    WithEnum<static_cast<Enum>(kMiddle + 1), kLast>(value, f);
+  }
+}
+
 // Elements in a run: 32 bytes of accumulators, which also bounds the size of the unrolled code.
 template <typename Acc>
 inline constexpr int kRunLength = 32 / sizeof(Acc);

@@ -1,8 +1,10 @@
 // For kernels that move elements without looking at them, one to a thread.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 
+#include "gemmd/tensor.h"
 #include "kernels/device/grid.cuh"
 
 namespace gemmd::kernels {
@@ -17,6 +19,25 @@ cudaError_t WithWord(int64_t bytes, F&& f) {
   if (bytes == 4) return f.template operator()<uint32_t>();
   if (bytes == 8) return f.template operator()<uint64_t>();
   return f.template operator()<uint4>();
+}
+
+// Regroups two tensors of one type, if their rows are contiguous, into the widest words that fit.
+// Their columns and strides then count words. Returns the bytes in a word.
+inline int64_t WidenRows(Tensor& a, Tensor& b) {
+  const DataType type = a.type;
+  if (a.col_stride != 1 || b.col_stride != 1) return BytesOf(type, 1);
+  uint64_t low_bits = 16;
+  for (const Tensor* side : {&a, &b}) {
+    low_bits |= reinterpret_cast<uintptr_t>(side->data) | BytesOf(type, side->cols) |
+                BytesOf(type, side->row_stride) |
+                (side->batch > 1 ? BytesOf(type, side->batch_stride) : 0);
+  }
+  const int64_t word = int64_t{1} << std::countr_zero(low_bits);
+  for (Tensor* side : {&a, &b}) {
+    for (int64_t* count : {&side->cols, &side->row_stride, &side->batch_stride})
+      *count = BytesOf(type, *count) / word;
+  }
+  return word;
 }
 
 // Calls `f(n)` for this thread's share of the numbers below `count`.

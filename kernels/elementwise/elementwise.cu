@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "common/ops/element_math.h"
+#include "common/ops/functions.h"
 #include "gemmd/kernels/matrix_ops.h"
 #include "kernels/device/finish.cuh"
 #include "kernels/device/runs.cuh"
@@ -20,9 +20,13 @@ __global__ void __launch_bounds__(RunGrid<N>::kThreads)
     Acc y[N] = {};
     LoadRun(op.x, run, x);
     if (op.y) LoadRun(op.y, run, y);
+    uint32_t conditions[N] = {};
+    if (op.condition) LoadRun<kBooleans>(op.condition, run, conditions);
+    WithEnum<Function::kAdd, kLastFunction>(op.function, [&]<Function kFunction>() {
 #pragma unroll
-    for (int n = 0; n < N; ++n) x[n] = Apply(op.function, x[n], y[n]);
-    StoreRun<kResultTypes<Acc>>(op.output, run, x);
+      for (int n = 0; n < N; ++n) x[n] = Apply(kFunction, x[n], y[n], conditions[n] != 0);
+    });
+    StoreRun<kResultTypes<Acc> | kBooleans>(op.output, run, x);
   });
 }
 

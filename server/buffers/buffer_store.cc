@@ -215,7 +215,7 @@ BufferStore::Use BufferStore::Snapshot::Take(const Tenant& tenant, BufferKey key
   Use use;
   use.buffer_ = store_.LookupOrNull(tenant, key, now_);
   if (!use) return use;
-  use.sealed_ = !use.buffer_->info.name.empty();
+  use.sealed_ = use.buffer_->info.sealed();
   if (use.sealed_) return use;
   use.buffer_->Touch(now_);
   if (to_write) {
@@ -262,7 +262,7 @@ absl::StatusOr<std::vector<BufferInfo>> BufferStore::Publish(const Tenant& tenan
   std::vector<BufferPtr> replaced;
   const absl::MutexLock lock(mutex_);
   for (*culprit = 0; *culprit < list.size(); ++*culprit) {
-    const auto [id, name] = list[*culprit];
+    const auto [id, name, writable, if_absent] = list[*culprit];
     ABSL_ASSIGN_OR_RETURN(BufferPtr buffer, Lookup(tenant, {id}));
     if (buffer->preloaded()) return Preloaded(buffer->info.name);
     if (preloaded_.by_name.contains(name) && !holders_.at(tenant).by_name.contains(name)) {
@@ -272,11 +272,13 @@ absl::StatusOr<std::vector<BufferInfo>> BufferStore::Publish(const Tenant& tenan
     if (!buffer->info.name.empty() && buffer->info.name != name) {
       return Error(Reason::kBufferSealed, "is already published as ", Quoted(buffer->info.name));
     }
+    if (writable && buffer->info.sealed())
+      return Error(Reason::kBufferSealed, "is sealed as ", Quoted(name), ", which is for good");
     if (buffer->info.memory->on_host()) {
       return Error(Reason::kInvalidField,
-                   "is shared memory, which cannot be sealed; copy it to a resident buffer");
+                   "is shared memory, which cannot be published; copy it to a resident buffer");
     }
-    if (buffer->writers > 0) {
+    if (!writable && buffer->writers > 0) {
       return Error(Reason::kBufferBusy, "is still being written; wait for the writes' replies");
     }
     buffers.push_back(std::move(buffer));
@@ -287,8 +289,13 @@ absl::StatusOr<std::vector<BufferInfo>> BufferStore::Publish(const Tenant& tenan
     auto& by_name = holders_.at(tenant).by_name;
     if (const auto old = by_name.find(list[i].name);
         old != by_name.end() && old->second != buffers[i]) {
+      if (list[i].if_absent) {
+        published.push_back(old->second->info);
+        continue;
+      }
       Remove(*replaced.emplace_back(old->second));
     }
+    buffers[i]->info.writable = list[i].writable;
     buffers[i]->info.name = list[i].name;
     by_name[list[i].name] = buffers[i];
     published.push_back(buffers[i]->info);

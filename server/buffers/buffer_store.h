@@ -42,7 +42,10 @@ struct BufferSpec {
 struct BufferInfo {
   std::shared_ptr<const BufferSpec> spec;
   std::shared_ptr<Memory> memory;
-  std::string name;  // Empty until it is published, and so sealed.
+  std::string name;       // Empty until it is published.
+  bool writable = false;  // Although it has a name.
+
+  bool sealed() const { return !name.empty() && !writable; }
 };
 
 struct BufferKey {
@@ -64,7 +67,7 @@ class BufferStore {
     int64_t buffers;
   };
 
-  // A buffer as one call found it. While a use for writing exists, its buffer is neither published
+  // A buffer as one call found it. While a use for writing exists, its buffer is neither sealed
   // nor expired.
   class Use {
    public:
@@ -120,6 +123,8 @@ class BufferStore {
   struct Publication {
     std::string_view id;
     std::string_view name;
+    bool writable = false;
+    bool if_absent = false;  // A buffer that has the name keeps it, and is returned instead.
   };
   // All or none. The ids differ, and so do the names. An error is about `list[*culprit]`.
   absl::StatusOr<std::vector<BufferInfo>> Publish(const Tenant& tenant,

@@ -22,6 +22,7 @@ void Describe(const BufferInfo& info, v1::Buffer& buffer) {
   const BufferSpec& spec = *info.spec;
   buffer.set_id(spec.id);
   buffer.set_name(info.name);
+  buffer.set_writable(info.writable);
   buffer.set_bytes(spec.bytes);
   buffer.set_shared_memory(info.memory->on_host());
   buffer.set_preloaded(spec.tenant == kPreloaded);
@@ -39,12 +40,12 @@ absl::Status ReadDescription(const v1::Matrix& description, const Field& field, 
                    const Field& at) -> absl::StatusOr<View> {
     const bool is_part = &matrix != &description;
     if (!matrix.data().empty() || HasNumbers(matrix) || !matrix.value().empty() ||
-        matrix.has_window() ||
+        matrix.has_window() || matrix.has_view() ||
         (is_part ? matrix.has_scales() || !KeyOf(matrix.buffer()).text.empty()
                  : matrix.has_buffer())) {
       return Invalid(at,
-                     "has a source or a window; a description has only types, shapes, strides and "
-                     "the offsets of its scales");
+                     "has a source, a window or a view; a description has only types, shapes, "
+                     "strides and the offsets of its scales");
     }
     ABSL_ASSIGN_OR_RETURN(const Stored declared, DeclaredLayout(matrix, defaults, at));
     if (is_part && declared.packing)
@@ -138,7 +139,7 @@ absl::Status Serve(Services& services, const Account& caller,
       return Invalid(field / "name", "is ", Quoted(name), ", as an earlier entry's is");
     if (!ids.insert(entry.id()).second)
       return Invalid(field / "id", "is ", Quoted(entry.id()), ", as an earlier entry's is");
-    publications.push_back({entry.id(), name});
+    publications.push_back({entry.id(), name, entry.writable(), entry.if_absent()});
   }
   size_t culprit = 0;
   const auto published = services.store.Publish(caller.tenant, publications, &culprit);
@@ -186,6 +187,15 @@ absl::Status Serve(Services& services, const Account& caller, const v1::ListBuff
 absl::Status Serve(Services& services, const Account& caller,
                    const v1::DeleteBufferRequest& request, v1::DeleteBufferResponse&) {
   return About(Field() / "buffer", services.store.Delete(caller.tenant, KeyOf(request.buffer())));
+}
+
+absl::Status Serve(Services& services, const Account& caller,
+                   const v1::DeleteBuffersRequest& request, v1::DeleteBuffersResponse& response) {
+  ABSL_RETURN_IF_ERROR(CheckListLength(request.ids_size(), services.limits, "ids"));
+  for (const std::string& id : request.ids()) {
+    if (!services.store.Delete(caller.tenant, {id}).ok()) response.add_missing_ids(id);
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Serve(Services& services, const Account&, const v1::GetMxfp8ScalesSizeRequest& request,

@@ -19,6 +19,8 @@ absl::Status Serve(Services&, const Account&, const v1::ListBuffersRequest&,
                    v1::ListBuffersResponse&);
 absl::Status Serve(Services&, const Account&, const v1::DeleteBufferRequest&,
                    v1::DeleteBufferResponse&);
+absl::Status Serve(Services&, const Account&, const v1::DeleteBuffersRequest&,
+                   v1::DeleteBuffersResponse&);
 absl::Status Serve(Services&, const Account&, const v1::GetMxfp8ScalesSizeRequest&,
                    v1::GetMxfp8ScalesSizeResponse&);
 absl::Status Serve(Services&, const Account&, const v1::GetServerInfoRequest&,

@@ -28,7 +28,13 @@ namespace gemmd::server {
   X(Dequantize, dequantize, DequantizeOp, MatrixResult)                                 \
   X(Elementwise, elementwise, ElementwiseOp, MatrixResult)                              \
   X(AddRmsNorm, add_rms_norm, AddRmsNormOp, AddRmsNormResult)                           \
-  X(TopK, top_k, TopKOp, TopKResult)
+  X(TopK, top_k, TopKOp, TopKResult)                                                    \
+  X(Reduce, reduce, ReduceOp, MatrixResult)                                             \
+  X(Normalize, normalize, NormalizeOp, MatrixResult)                                    \
+  X(Gather, gather, GatherOp, MatrixResult)                                             \
+  X(Scatter, scatter, ScatterOp, MatrixResult)                                          \
+  X(Concatenate, concatenate, ConcatenateOp, MatrixResult)                              \
+  X(Attention, attention, AttentionOp, MatrixResult)
 
 #define GEMMD_DECLARE(Kind, name, Request, Response) \
   absl::Status Decode(Decoder&, const v1::Request&, const Field&, v1::Response&);
@@ -52,6 +58,18 @@ struct QuantizedOutput {
 absl::Status DecodeQuantization(Decoder& decoder, const View& input, const QuantizedOutput& wanted,
                                 std::vector<Op>& ops);
 
+// Emits the steps that quantize `rows` into a temporary with the recipe and type of `like`, whose
+// scales stay in their rows.
+Operand QuantizeRowsLike(Decoder& decoder, const Operand& like, const View& rows);
+
+// For an op whose kernels follow any strides, and that tells booleans from numbers.
+inline constexpr Defaults kAsItIs = {.any_strides = true, .booleans = true};
+
+inline absl::Status CheckWideFloat(DataType type, const Field& matrix) {
+  if (IsWideFloat(type)) return absl::OkStatus();
+  return Invalid(matrix / "type", "is ", NameOf(type), "; it must be f64, f32, f16 or bf16");
+}
+
 inline absl::Status Required(bool present, const Field& field) {
   return present ? absl::OkStatus() : Invalid(field, "is unset; it is required");
 }
@@ -60,6 +78,21 @@ inline absl::Status Required(bool present, const Field& field) {
 inline Layout ShapeOf(const Layout& view, DataType type) {
   return {type, view.batch, view.rows, view.cols};
 }
+
+// An op's steps run over one axis. This transposes its matrices, and back, if it names the other.
+struct AxisTurn {
+  bool transposes = false;
+
+  static absl::StatusOr<AxisTurn> To(Axis own, int axis, const Field& op) {
+    ABSL_ASSIGN_OR_RETURN(const auto named, EnumIn<Axis>(axis, 1, v1::Axis_MAX, op / "axis"));
+    return AxisTurn{named != own};
+  }
+  template <typename Matrix>
+  Matrix operator()(const Matrix& matrix) const {
+    return transposes ? Transposed(matrix) : matrix;
+  }
+  Layout Shape(const Layout& turned) const { return ShapeOf((*this)(turned), turned.type); }
+};
 
 struct Turn {
   bool transpose = false;

@@ -140,6 +140,14 @@ absl::Status Decoder::CountEntries(int64_t entries, const Field& field) {
   return absl::OkStatus();
 }
 
+void Decoder::Emit(Op op) {
+  MapViews(op, [](View view, Access) {
+    view.type = StoredType(view.type);
+    return view;
+  });
+  flow_.steps.push_back({std::move(op), op_index_});
+}
+
 void Decoder::NextItem() {
   ++item_;
   saw_numbers_ = false;
@@ -188,8 +196,8 @@ absl::Status Decoder::EndOp() {
                    "; a result may share no bytes with another matrix of its op, unless it is "
                    "exactly in place");
   }
-  for (const auto& packing : packings_) Emit(packing);
-  packings_.clear();
+  for (Op& step : closing_steps_) Emit(std::move(step));
+  closing_steps_.clear();
   touches_.clear();
   uses_.clear();
   NextItem();

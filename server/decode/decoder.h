@@ -99,7 +99,10 @@ class Decoder {
   absl::Status CountEntries(int64_t entries, const Field& field);
   // Starts a list's next item: a result may only be in place of an operand of the same item.
   void NextItem();
-  void Emit(Op op) { flow_.steps.push_back({std::move(op), op_index_}); }
+  // Its booleans become U8, so nothing after the decoder knows the type.
+  void Emit(Op op);
+  // The view if it is so already, else a temporary copy.
+  View PackedRowMajor(const View& view);
   // Ends one op of the request: refuses overlaps, and lets later ops use its named results.
   absl::Status EndOp();
 
@@ -140,9 +143,17 @@ class Decoder {
 
   // The matrix with strided elements: a temporary copy of them, if they are packed.
   Operand Unpack(const Stored& stored);
+  // A view of the matrix, or of a temporary copy where the op cannot follow its strides.
+  absl::StatusOr<View> ReadView(const Operand& matrix, const v1::View& view, bool any_strides,
+                                const Field& field);
 
   absl::StatusOr<Stored> WriteToBuffer(const v1::Output& output, const Field& field, Stored result,
-                                       v1::Matrix& reply);
+                                       v1::Matrix& reply, Access access);
+  // What an op writes for a view of `matrix`: part of that, or a temporary that is copied there
+  // when the op ends.
+  absl::StatusOr<View> WriteView(const Stored& matrix, const v1::View& view, const Field& field,
+                                 Access access);
+  absl::Status CheckInjective(const NestedLayout& layout, const Field& field);
   absl::StatusOr<Stored> WriteToNewBuffer(const v1::NewBuffer& request, const Field& field,
                                           Stored result, v1::Matrix& reply);
   Stored WriteToReply(Stored result, bool as_numbers, Access access, v1::Matrix& reply);
@@ -181,8 +192,8 @@ class Decoder {
 
   // Of the current op.
   std::vector<Touch> touches_;
-  std::vector<Use> uses_;  // One for each touch.
-  std::vector<ops::Rearrange<View>> packings_;
+  std::vector<Use> uses_;          // One for each touch.
+  std::vector<Op> closing_steps_;  // They take results from temporaries to their places.
   int64_t item_ = 0;
   bool saw_numbers_ = false;
 };

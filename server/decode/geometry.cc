@@ -164,6 +164,16 @@ std::string ShapeText(const Layout& layout) {
                       " x ", layout.cols);
 }
 
+absl::StatusOr<View> BroadcastTo(const Layout& shape, const View& view, const Field& field) {
+  for (const auto extent : {&Layout::batch, &Layout::rows, &Layout::cols}) {
+    if (view.*extent != 1 && view.*extent != shape.*extent) {
+      return Invalid(field, "is ", ShapeText(view), ", which does not broadcast to ",
+                     ShapeText(shape), "; each extent must match or be 1");
+    }
+  }
+  return Broadcast(view, shape.batch, shape.rows, shape.cols);
+}
+
 absl::Status JoinBatch(int64_t& batch, const View& view, const Field& field) {
   if (!view || view.batch == 1) return absl::OkStatus();
   if (batch != 1 && batch != view.batch) {

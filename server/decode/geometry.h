@@ -62,6 +62,9 @@ void Describe(const Layout& layout, v1::Matrix& matrix);
 // "4 x 8", or "3 x 4 x 8" for a batch.
 std::string ShapeText(const Layout& layout);
 
+// `view` with the batch, rows and columns of `shape`. Each of its own must be that, or 1.
+absl::StatusOr<View> BroadcastTo(const Layout& shape, const View& view, const Field& field);
+
 // The batch that operands of these batches broadcast to. `batch` starts as 1.
 absl::Status JoinBatch(int64_t& batch, const View& view, const Field& field);
 

@@ -34,7 +34,8 @@ absl::StatusOr<View> Given(Decoder& decoder, const v1::ProgramInput& input, Layo
   const Defaults defaults = {.type = expected.type,
                              .batch = expected.batch,
                              .shape = Layout::RowMajor(expected.type, expected.rows, expected.cols),
-                             .each_extent = true};
+                             .each_extent = true,
+                             .booleans = true};
   ABSL_ASSIGN_OR_RETURN(const View view, decoder.ReadInput(matrix, defaults, field));
   if (input.open_rows()) {
     if (matrix.rows() == 0 && matrix.has_buffer() && !decoder.IsDescribed(matrix.buffer()))

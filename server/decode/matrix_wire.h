@@ -17,7 +17,7 @@ namespace gemmd::server {
 // The parts of a quantized matrix in one buffer start at multiples of this.
 inline constexpr int64_t kPartAlignment = 256;
 
-// What a Matrix's unset fields mean in the place where it is used.
+// What a Matrix's unset fields mean in the place where it is used, and what that place can take.
 struct Defaults {
   std::optional<DataType> type;
   int64_t batch = 1;
@@ -25,6 +25,8 @@ struct Defaults {
   bool single_if_short = false;
   std::optional<Layout> shape;  // With its order, for unset rows and cols.
   bool each_extent = false;     // Whether `shape` also serves when only one of them is unset.
+  bool any_strides = false;     // Otherwise a view that is neither row- nor column-major is copied.
+  bool booleans = false;        // Otherwise they come as U8.
 };
 
 // The layout that a matrix's own fields give to its elements, which have no place yet.

@@ -1,5 +1,6 @@
 #include "server/decode/numbers_wire.h"
 
+#include <algorithm>
 #include <cmath>
 #include <string>
 
@@ -10,7 +11,7 @@ namespace {
 
 // A complex array is an array of twice as many reals.
 DataType PartType(DataType type) {
-  if (!IsComplex(type)) return type;
+  if (!IsComplex(type)) return StoredType(type);
   return type == DataType::kC64 ? DataType::kF32 : DataType::kF64;
 }
 
@@ -22,7 +23,13 @@ Tensor RowOver(std::string& bytes, DataType type, int64_t count) {
 
 absl::StatusOr<absl::Cord> EncodeNumbers(const v1::Matrix& matrix, DataType type,
                                          const Field& field) {
-  if (!matrix.integers().empty() && !IsInteger(type)) {
+  auto is_truth = [](auto value) { return value == 0 || value == 1; };
+  if (type == DataType::kBool && !(std::ranges::all_of(matrix.integers(), is_truth) &&
+                                   std::ranges::all_of(matrix.values(), is_truth))) {
+    return Invalid(field / (matrix.values().empty() ? "integers" : "values"),
+                   "has a number that is neither 0 nor 1, which bool cannot hold");
+  }
+  if (!matrix.integers().empty() && !IsInteger(StoredType(type))) {
     return Invalid(field / "integers", "is set, but the type is ", NameOf(type), "; use values");
   }
   type = PartType(type);

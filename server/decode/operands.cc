@@ -1,6 +1,7 @@
 // The part of Decoder that finds operands.
 #include <functional>
 
+#include "server/decode/array_view.h"
 #include "server/decode/decoder.h"
 #include "server/decode/geometry.h"
 #include "server/decode/numbers_wire.h"
@@ -117,6 +118,28 @@ Operand Decoder::Unpack(const Stored& stored) {
   return operand;
 }
 
+View Decoder::PackedRowMajor(const View& view) {
+  if (IsPackedRowMajor(view)) return view;
+  const View copy =
+      flow_.AddTemporary(Layout::RowMajor(view.type, view.rows, view.cols, view.batch));
+  Emit(ops::Convert<View>{{view}, copy});
+  return copy;
+}
+
+absl::StatusOr<View> Decoder::ReadView(const Operand& matrix, const v1::View& view,
+                                       bool any_strides, const Field& field) {
+  if (matrix.quantized())
+    return Invalid(field, "is set, but a matrix with scales has no views; use a window");
+  ABSL_ASSIGN_OR_RETURN(const ArrayView array, ArrayView::Read(view, matrix.elements, field));
+  if (array.shape().empty()) return View{array.shape(), matrix.elements.slot};
+  const View whole = PackedRowMajor(matrix.elements);
+  if (const auto part = array.Within(whole, any_strides)) return *part;
+  if (const auto part = array.Within(whole, /*any_strides=*/true)) return PackedRowMajor(*part);
+  const View copy = flow_.AddTemporary(array.shape());
+  Emit(array.Copy(copy, whole, /*packs=*/false));
+  return copy;
+}
+
 absl::StatusOr<Operand> Decoder::Locate(const v1::Matrix& matrix, const Defaults& defaults,
                                         const Field& field) {
   ABSL_RETURN_IF_ERROR(CheckInterrupt());
@@ -139,7 +162,15 @@ absl::StatusOr<Operand> Decoder::Locate(const v1::Matrix& matrix, const Defaults
     }
     operand = given;
   }
-  return matrix.has_window() ? ApplyWindow(operand, matrix.window(), field / "window") : operand;
+  if (matrix.has_window()) {
+    ABSL_ASSIGN_OR_RETURN(operand, ApplyWindow(operand, matrix.window(), field / "window"));
+  }
+  if (matrix.has_view()) {
+    ABSL_ASSIGN_OR_RETURN(operand.elements,
+                          ReadView(operand, matrix.view(), defaults.any_strides, field / "view"));
+  }
+  if (!defaults.booleans) operand.elements.type = StoredType(operand.elements.type);
+  return operand;
 }
 
 absl::StatusOr<View> Decoder::LocatePlain(const v1::Matrix& matrix, const Defaults& defaults,

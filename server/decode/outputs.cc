@@ -1,6 +1,7 @@
 // The part of Decoder that places results.
 #include <cstring>
 
+#include "server/decode/array_view.h"
 #include "server/decode/decoder.h"
 #include "server/decode/geometry.h"
 #include "server/decode/numbers_wire.h"
@@ -40,7 +41,7 @@ absl::Status CheckHolds(const Operand& described, const Operand& result, const F
       have.type != need.type) {
     return Invalid(field, "is described as ", ShapeText(have), " ", NameOf(have.type),
                    ", but the result is ", ShapeText(need), " ", NameOf(need.type),
-                   "; they must match, perhaps through a window");
+                   "; they must match, perhaps through a window or a view");
   }
   if (described.recipe != result.recipe || described.columnwise != result.columnwise ||
       described.swizzled != result.swizzled || !described.multiplier != !result.multiplier) {
@@ -62,7 +63,7 @@ absl::StatusOr<DataType> Decoder::TypeOf(const v1::Output& output, const Field& 
 }
 
 absl::StatusOr<Stored> Decoder::WriteToBuffer(const v1::Output& output, const Field& field,
-                                              Stored result, v1::Matrix& reply) {
+                                              Stored result, v1::Matrix& reply, Access access) {
   const v1::BufferRef& ref = output.buffer();
   ABSL_ASSIGN_OR_RETURN(const Resident buffer, FindBuffer(ref, field / "buffer", true));
   std::optional<Stored> described = DescriptionAt(ref, buffer);
@@ -92,8 +93,34 @@ absl::StatusOr<Stored> Decoder::WriteToBuffer(const v1::Output& output, const Fi
     described->elements = part.elements;
     *reply.mutable_window() = output.window();
   }
+  if (output.has_view()) {
+    ABSL_ASSIGN_OR_RETURN(described->elements,
+                          WriteView(*described, output.view(), field / "view", access));
+    *reply.mutable_view() = output.view();
+  }
   ABSL_RETURN_IF_ERROR(CheckHolds(Logical(*described), Logical(result), field / "buffer"));
   return *described;
+}
+
+absl::StatusOr<View> Decoder::WriteView(const Stored& matrix, const v1::View& view,
+                                        const Field& field, Access access) {
+  if (matrix.quantized() || matrix.packing)
+    return Invalid(field, "is set, but the buffer has scales, or an interleaved or CuTe order");
+  ABSL_ASSIGN_OR_RETURN(const ArrayView array, ArrayView::Read(view, matrix.elements, field));
+  if (array.shape().empty()) return View{array.shape(), matrix.elements.slot};
+  ABSL_RETURN_IF_ERROR(CheckInjective(array.Nested(), field));
+  const View whole = PackedRowMajor(matrix.elements);
+  std::optional<View> target = array.Within(whole, /*any_strides=*/false);
+  if (!target) {
+    target = flow_.AddTemporary(array.shape());
+    if (access == Access::kUpdate) Emit(array.Copy(*target, whole, /*packs=*/false));
+    closing_steps_.emplace_back(array.Copy(*target, whole, /*packs=*/true));
+  }
+  if (whole != matrix.elements) {
+    Note(matrix, field, Access::kWrite);
+    closing_steps_.emplace_back(ops::Convert<View>{{whole}, matrix.elements});
+  }
+  return *target;
 }
 
 absl::StatusOr<Stored> Decoder::WriteToNewBuffer(const v1::NewBuffer& request, const Field& field,
@@ -144,25 +171,26 @@ Stored Decoder::WriteToTemporary(Stored result, const std::string& name, Access 
   return result;
 }
 
-absl::StatusOr<Operand> Decoder::PackLater(const Stored& result, const Field& field,
-                                           Access access) {
-  const std::optional<bool> injective =
-      result.packing->kind == NestedStorage::Kind::kCute
-          ? IsInjective(result.packing->layout, layout_steps_left_)
-          : true;
+absl::Status Decoder::CheckInjective(const NestedLayout& layout, const Field& field) {
+  const std::optional<bool> injective = IsInjective(layout, layout_steps_left_);
   if (!injective) {
-    return Error(Reason::kLimitExceeded, field / "cute_layout",
+    return Error(Reason::kLimitExceeded, field,
                  " has modes that interlock in too many places to check for overlap; let each "
                  "stride clear all the smaller ones");
   }
-  if (!*injective) {
-    return Invalid(field / "cute_layout",
-                   "overlaps itself; a result needs a place of its own for each element");
+  if (*injective) return absl::OkStatus();
+  return Invalid(field, "overlaps itself; a result needs a place of its own for each element");
+}
+
+absl::StatusOr<Operand> Decoder::PackLater(const Stored& result, const Field& field,
+                                           Access access) {
+  if (result.packing->kind == NestedStorage::Kind::kCute) {
+    ABSL_RETURN_IF_ERROR(CheckInjective(result.packing->layout, field / "cute_layout"));
   }
   Operand copy = access == Access::kUpdate ? Unpack(result) : Logical(result);
   if (!copy.elements) copy.elements = flow_.AddTemporary(copy.elements);
   if (!copy.elements.empty())
-    packings_.push_back(
+    closing_steps_.emplace_back(
         Rearrangement(*result.packing, copy.elements, result.elements, /*packs=*/true));
   return copy;
 }
@@ -176,6 +204,12 @@ absl::StatusOr<Operand> Decoder::Write(const v1::Output& output, const Field& fi
     return Invalid(field / "window",
                    "is set, but only a described buffer can be written through one");
   }
+  if (output.has_view() &&
+      (output.has_window() || !output.has_buffer() || !IsDescribed(output.buffer()))) {
+    return Invalid(
+        field / "view",
+        "is set, but only a described buffer, without a window, can be written through one");
+  }
   ABSL_ASSIGN_OR_RETURN(Stored arranged, Arrange(natural.elements, Geometry::Of(output), field));
   Stored result = {natural, std::move(arranged.packing)};
   result.elements = {arranged.elements, 0};
@@ -183,7 +217,7 @@ absl::StatusOr<Operand> Decoder::Write(const v1::Output& output, const Field& fi
   const Access to_array = output.has_cute_layout() ? Access::kUpdate : access;
 
   if (output.has_buffer()) {
-    ABSL_ASSIGN_OR_RETURN(result, WriteToBuffer(output, field, result, reply));
+    ABSL_ASSIGN_OR_RETURN(result, WriteToBuffer(output, field, result, reply, access));
   } else if (output.has_new_buffer()) {
     ABSL_ASSIGN_OR_RETURN(
         result, WriteToNewBuffer(output.new_buffer(), field / "new_buffer", result, reply));

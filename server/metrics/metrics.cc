@@ -157,6 +157,7 @@ struct Metrics::State {
 
 Metrics::Metrics(const DeviceInfo& device, int lanes) : state_(std::make_unique<State>()) {
   for (size_t i = 0; i < std::size(kDataTypes); ++i) {
+    if (kDataTypes[i].type == DataType::kBool) continue;  // Products count it as U8.
     state_->flops_by_type[i] = &state_->flops.Add({{"type", std::string(kDataTypes[i].name)}});
   }
   auto gauges = [&](const char* name, const char* help) -> auto& {

@@ -72,12 +72,18 @@ class Holes {
 }  // namespace
 
 Arena::Arena(const Dataflow& flow) : offsets_(flow.slots.size()) {
+  std::vector<bool> is_check(flow.results);
+  for (const DeviceCheck& check : flow.checks) is_check[check.result] = true;
   for (const bool results : {false, true}) {
     for (size_t i = 0; i < flow.slots.size(); ++i) {
       const Slot& slot = flow.slots[i];
       if (slot.resident() || !(results ? slot.returned() : slot.uploaded())) continue;
       offsets_[i] = std::exchange(bytes_, bytes_ + RoomFor(slot));
-      if (slot.zeroed) clearings_.push_back({0, static_cast<int>(i)});
+      if (results && is_check[slot.result]) {
+        checks_.push_back(static_cast<int>(i));
+      } else if (slot.zeroed) {
+        clearings_.push_back({0, static_cast<int>(i)});
+      }
     }
     (results ? results_end_ : uploads_end_) = bytes_;
   }

@@ -31,12 +31,15 @@ class Arena {
   int64_t offset(int slot) const { return offsets_[slot]; }
   // In order of step.
   const std::vector<Clearing>& clearings() const { return clearings_; }
+  // The slots of device checks. They are cleared once in a run, however many rounds it repeats for.
+  const std::vector<int>& checks() const { return checks_; }
 
  private:
   void PlaceTemporaries(const Dataflow& flow);
 
   std::vector<int64_t> offsets_;
   std::vector<Clearing> clearings_;
+  std::vector<int> checks_;
   int64_t uploads_end_ = 0;
   int64_t results_end_ = 0;
   int64_t bytes_ = 0;

@@ -28,10 +28,11 @@ void AddStep(const Step& step, const Dataflow& flow, const Speeds& speeds, Cost&
     cost.own_seconds += work->flops / rate;
     cost.seconds += (GemmWorkOf(step.op, kLeastTile)->flops - work->flops) / rate;
   }
+  const int64_t most_visited = MostVisited(step.op);
   ForEachView(step.op, [&](const View& view, Access access) {
     const Slot& slot = flow.slots[view.slot];
     // What is broadcast costs a product nothing beyond its FLOPs. Other ops visit every repeat.
-    const int64_t visited = BytesOf(view.type, view.elements());
+    const int64_t visited = BytesOf(view.type, std::min(view.elements(), most_visited));
     const double bytes = work ? std::min(visited, view.SpanBytes()) : visited;
     const bool shareable = slot.resident() && !ops::Writes(access);
     (shareable ? cost.seconds : cost.own_seconds) +=

@@ -1,5 +1,7 @@
 #include "server/program/ops.h"
 
+#include <limits>
+
 namespace gemmd::server {
 namespace {
 
@@ -50,6 +52,15 @@ int64_t PartsOf(const Op& op) {
   int64_t parts = 0;
   ForEachPart(op, [&parts](const auto&) { ++parts; });
   return parts;
+}
+
+int64_t MostVisited(const Op& op) {
+  return std::visit(
+      [](const auto& kind) -> int64_t {
+        if constexpr (requires { kind.most_visited(); }) return kind.most_visited();
+        return std::numeric_limits<int64_t>::max();
+      },
+      op);
 }
 
 std::optional<GemmWork> GemmWorkOf(const Op& op, int64_t tile) {

@@ -87,7 +87,9 @@ using Op =
     std::variant<Gemm, MoveScales, ops::ScaleGroup<View>, ops::Convert<View>, ops::Epilogue<View>,
                  ops::Elementwise<View>, ops::AddRmsNorm<View>, ops::TopK<View>, ops::Amax<View>,
                  ops::Quantize<View>, GroupedGemm, ops::GroupOffsets<View>, ops::Route<View>,
-                 ops::GatherRows<View>, ops::Combine<View>, ops::Rearrange<View>>;
+                 ops::GatherRows<View>, ops::Combine<View>, ops::Rearrange<View>, ops::Reduce<View>,
+                 ops::RunningSum<View>, ops::Normalize<View>, ops::CheckIndices<View>,
+                 ops::Gather<View>, ops::Scatter<View>>;
 
 // Lets `std::visit` choose among lambdas.
 template <typename... Fs>
@@ -117,6 +119,8 @@ void MapViews(Op& op, absl::FunctionRef<View(const View&, Access)> f);
 std::string_view NameOf(const Op& op);
 // How many parts it has.
 int64_t PartsOf(const Op& op);
+// How many elements of any one of its matrices it touches at most.
+int64_t MostVisited(const Op& op);
 // Nothing if it multiplies no matrices.
 std::optional<GemmWork> GemmWorkOf(const Op& op, int64_t tile = 1);
 

@@ -32,6 +32,12 @@ constexpr DataType Promote(DataType a, DataType b) {
   return ops::AccumulatorFor({a, b, DataType::kF32});
 }
 
+// The same where either may be boolean, which gives way to any other type.
+constexpr DataType PromoteWithBooleans(DataType a, DataType b) {
+  if (a == DataType::kBool) return b == a ? a : Promote(b, b);
+  return Promote(a, b == DataType::kBool ? a : b);
+}
+
 // The type that an operand counts as: whatever its elements, a quantized one is a narrow float.
 inline DataType ValueType(const Operand& operand) {
   return operand.quantized() ? DataType::kF8E4M3 : operand.elements.type;

@@ -34,6 +34,12 @@ bool IsDense(const Layout& layout) {
   return true;
 }
 
+bool IsPackedRowMajor(const Layout& layout) {
+  return layout.empty() ||
+         SameElements({layout},
+                      {Layout::RowMajor(layout.type, layout.rows, layout.cols, layout.batch)});
+}
+
 View Slice(const View& view, Range rows, Range cols) {
   View slice = view;
   slice.rows = rows.count;
@@ -55,11 +61,13 @@ Operand Slice(const Operand& operand, Range rows, Range cols) {
   return slice;
 }
 
-View Member(const View& view, int64_t index) {
-  View member = view;
-  member.batch = 1;
-  member.offset += BytesOf(view.type, index * view.batch_stride);
-  return member;
+View Member(const View& view, int64_t index) { return Members(view, {index, 1}); }
+
+View Members(const View& view, Range members) {
+  View part = view;
+  part.batch = members.count;
+  part.offset += BytesOf(view.type, members.first * view.batch_stride);
+  return part;
 }
 
 View Broadcast(const View& view, int64_t batch, int64_t rows, int64_t cols) {

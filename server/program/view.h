@@ -29,6 +29,9 @@ bool SameElements(const View& a, const View& b);
 // Whether the elements fill their span, with no gap and no repeat.
 bool IsDense(const Layout& layout);
 
+// Whether that is so, and they lie in order of member, row and column.
+bool IsPackedRowMajor(const Layout& layout);
+
 // Some rows and columns. An absent view stays absent.
 View Slice(const View& view, Range rows, Range cols);
 // The same with the scales that belong to them. The ranges start on block boundaries; with swizzled
@@ -37,6 +40,9 @@ Operand Slice(const Operand& operand, Range rows, Range cols);
 
 // One member of the batch.
 View Member(const View& view, int64_t index);
+
+// Some members of the batch.
+View Members(const View& view, Range members);
 
 // Repeats the axes of length 1 to the given lengths; the others have them already.
 View Broadcast(const View& view, int64_t batch, int64_t rows, int64_t cols);

@@ -100,6 +100,7 @@ class GemmService final : public v1::GemmService::Service {
     GEMMD_UNARY(GetBuffer);
     GEMMD_UNARY(ListBuffers);
     GEMMD_UNARY(DeleteBuffer);
+    GEMMD_UNARY(DeleteBuffers);
     GEMMD_UNARY(GetServerInfo);
     GEMMD_UNARY(ListTenants);
 #undef GEMMD_UNARY

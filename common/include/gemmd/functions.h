@@ -56,6 +56,7 @@ enum class Function : uint8_t {
   kXor,
   kWhere,
 };
+inline constexpr Function kLastFunction = Function::kWhere;
 
 enum class Reduction : uint8_t {
   kSum = 1,

@@ -26,9 +26,6 @@ struct GroupOffsets {
   }
 };
 
-// The id of a pick that goes to no group, and the index that stands for no row.
-inline constexpr int64_t kNowhere = -1;
-
 // Sorts picks by group, keeping their order within each, and reading each id once. A pick is an
 // element of `ids`, numbered row by row. Those without a group are sorted last.
 template <typename M>

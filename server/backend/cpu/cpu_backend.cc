@@ -73,6 +73,8 @@ class CpuLane final : public Lane {
     }
     report.copy_in_seconds = lap();
 
+    for (const int slot : executable.arena().checks())
+      std::memset(placement.Address(slot), 0, plan.slots[slot].bytes);
     for (int64_t round = 0; round < bindings.repeat; ++round) {
       ABSL_RETURN_IF_ERROR(RunSteps(executable, placement, checkpoint));
     }

@@ -23,6 +23,16 @@ void Run(const ops::AddRmsNorm<Tensor>& op);
 void Run(const ops::TopK<Tensor>& op);
 void Run(const ops::Rearrange<Tensor>& op);
 
+// row_ops.cc
+void Run(const ops::Reduce<Tensor>& op);
+void Run(const ops::RunningSum<Tensor>& op);
+void Run(const ops::Normalize<Tensor>& op);
+
+// indexing_ops.cc
+void Run(const ops::CheckIndices<Tensor>& op);
+void Run(const ops::Gather<Tensor>& op);
+void Run(const ops::Scatter<Tensor>& op);
+
 // routing_ops.cc
 void Run(const ops::GroupOffsets<Tensor>& op);
 void Run(const ops::Route<Tensor>& op);

@@ -34,8 +34,7 @@ void WithRawType(DataType type, F&& f) {
 template <typename Acc>
 Acc LoadValue(const ScaledTensor& matrix, int64_t b, int64_t i, int64_t j) {
   if (!matrix.quantized()) return Load<Acc>(matrix.elements, b, i, j);
-  return FromReal<Acc>(Load<float, kQuantizedTypes>(matrix.elements, b, i, j) *
-                       ScaleOf(matrix, b, i, j) * MultiplierOf(matrix, b));
+  return FromReal<Acc>(Dequantized(matrix, b, i, j));
 }
 
 }  // namespace gemmd::server::cpu

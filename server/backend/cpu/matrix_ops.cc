@@ -3,7 +3,7 @@
 #include <utility>
 #include <vector>
 
-#include "common/ops/element_math.h"
+#include "common/ops/functions.h"
 #include "server/backend/cpu/cpu_ops.h"
 #include "server/backend/cpu/loops.h"
 
@@ -48,7 +48,9 @@ void Run(const ops::Elementwise<Tensor>& op) {
   WithAccumulator(op.accumulator, [&]<typename Acc>() {
     ForEachIndex(op.output, [&](int64_t b, int64_t i, int64_t j) {
       const Acc y = op.y ? Load<Acc>(op.y, b, i, j) : Acc{};
-      Store(op.output, b, i, j, Apply(op.function, Load<Acc>(op.x, b, i, j), y));
+      const bool condition =
+          op.condition && LoadRaw<8>(op.condition.data, op.condition.Index(b, i, j)) != 0;
+      Store(op.output, b, i, j, Apply(op.function, Load<Acc>(op.x, b, i, j), y, condition));
     });
   });
 }

@@ -63,6 +63,11 @@ absl::StatusOr<View> ReadGivenScale(Decoder& decoder, const Operand& result,
   return Broadcast(scale, batch, scale.rows, scale.cols);
 }
 
+// Whether F32 scales are powers of two by default.
+bool RoundsScales(Recipe recipe) {
+  return recipe == Recipe::kBlock1d || recipe == Recipe::kBlock2d;
+}
+
 View AddAmax(Dataflow& flow, Recipe recipe, const View& lines_by_depth, std::vector<Op>& ops) {
   const ScaleShape shape = ScaleShapeOf(recipe, lines_by_depth.rows, lines_by_depth.cols);
   const View amax = flow.AddTemporary(
@@ -82,10 +87,10 @@ absl::Status DecodeQuantization(Decoder& decoder, const View& input, const Quant
   }
   ABSL_ASSIGN_OR_RETURN(const Operand natural, NaturalResult(decoder, input, wanted));
   const Recipe recipe = natural.recipe;
-  const bool blocks = recipe == Recipe::kBlock1d || recipe == Recipe::kBlock2d;
-  ops::Quantize<View> op = {.input = input,
-                            .power_of_two = q.has_power_of_two() ? q.power_of_two() : blocks,
-                            .amax_floor = q.amax_floor()};
+  ops::Quantize<View> op = {
+      .input = input,
+      .power_of_two = q.has_power_of_two() ? q.power_of_two() : RoundsScales(recipe),
+      .amax_floor = q.amax_floor()};
   if (q.has_scale()) {
     ABSL_ASSIGN_OR_RETURN(op.given, ReadGivenScale(decoder, natural, wanted));
   }
@@ -123,6 +128,22 @@ absl::Status DecodeQuantization(Decoder& decoder, const View& input, const Quant
   return absl::OkStatus();
 }
 
+Operand QuantizeRowsLike(Decoder& decoder, const Operand& like, const View& rows) {
+  auto temporary = [&](DataType type, int64_t cols) {
+    return decoder.flow().AddTemporary(Layout::RowMajor(type, rows.rows, cols, rows.batch));
+  };
+  std::vector<Op> ops;
+  ops::Quantize<View> op = {.input = decoder.PackedRowMajor(rows),
+                            .power_of_two = RoundsScales(like.recipe)};
+  op.output = {.elements = temporary(like.elements.type, rows.cols), .recipe = like.recipe};
+  op.output.scales =
+      temporary(like.scales.type, ScaleShapeOf(like.recipe, rows.rows, rows.cols).blocks);
+  if (!HasBlocks(like.recipe)) op.amax = AddAmax(decoder.flow(), like.recipe, op.input, ops);
+  ops.emplace_back(op);
+  for (Op& step : ops) decoder.Emit(std::move(step));
+  return op.output;
+}
+
 absl::Status Decode(Decoder& decoder, const v1::QuantizeOp& request, const Field& field,
                     v1::QuantizeResult& result) {
   if (!request.has_input()) return Invalid(field / "input", "is unset; it is required");
@@ -150,10 +171,7 @@ absl::Status Decode(Decoder& decoder, const v1::DequantizeOp& request, const Fie
       .batch = input.elements.batch, .rows = input.elements.rows, .cols = input.elements.cols};
   ABSL_ASSIGN_OR_RETURN(shape.type,
                         decoder.TypeOf(request.output(), field / "output", DataType::kF32));
-  if (!IsWideFloat(shape.type)) {
-    return Invalid(field / "output" / "type", "is ", NameOf(shape.type),
-                   "; it must be f64, f32, f16 or bf16");
-  }
+  ABSL_RETURN_IF_ERROR(CheckWideFloat(shape.type, field / "output"));
   ABSL_ASSIGN_OR_RETURN(const View output, decoder.Write(request.output(), field / "output", shape,
                                                          *result.mutable_output()));
   if (!output.empty()) decoder.Emit(ops::Convert<View>{input, output});

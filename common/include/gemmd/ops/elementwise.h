@@ -10,8 +10,9 @@ struct Elementwise {
   Function function = Function::kAdd;
   DataType accumulator = DataType::kF32;
   M x;
-  M y;  // Only for binary functions.
+  M y;  // Only for binary functions, where an absent one is 0.
   M output;
+  M condition;  // U8, only for kWhere.
 
   constexpr std::string_view name() const { return "elementwise"; }
   constexpr Stacking stacking() const { return Stacking::kRows; }
@@ -19,8 +20,12 @@ struct Elementwise {
 
   template <typename F>
   constexpr Elementwise<Mapped<M, F>> Map(F&& f) const {
-    return {function, accumulator, f(x, Access::kReadInPlace), f(y, Access::kReadInPlace),
-            f(output, Access::kWrite)};
+    return {function,
+            accumulator,
+            f(x, Access::kReadInPlace),
+            f(y, Access::kReadInPlace),
+            f(output, Access::kWrite),
+            f(condition, Access::kReadInPlace)};
   }
 };
 

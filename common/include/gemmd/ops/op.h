@@ -13,6 +13,10 @@
 //
 //   stacking()  In which ways that is safe.
 //   settings()  A tuple of every member that is not a matrix. Only calls with equal ones merge.
+//
+// An op that touches only a part of a large matrix keeps that out of its estimated cost with:
+//
+//   most_visited()  How many elements of any one matrix it touches at most.
 #pragma once
 
 #include <cstdint>

@@ -14,5 +14,11 @@ cudaError_t Launch(const ops::AddRmsNorm<Tensor>& op, cudaStream_t stream);
 cudaError_t Launch(const ops::TopK<Tensor>& op, cudaStream_t stream);
 cudaError_t Launch(const ops::Amax<Tensor>& op, cudaStream_t stream);
 cudaError_t Launch(const ops::Quantize<Tensor>& op, cudaStream_t stream);
+cudaError_t Launch(const ops::Reduce<Tensor>& op, cudaStream_t stream);
+cudaError_t Launch(const ops::RunningSum<Tensor>& op, cudaStream_t stream);
+cudaError_t Launch(const ops::Normalize<Tensor>& op, cudaStream_t stream);
+cudaError_t Launch(const ops::CheckIndices<Tensor>& op, cudaStream_t stream);
+cudaError_t Launch(const ops::Gather<Tensor>& op, cudaStream_t stream);
+cudaError_t Launch(const ops::Scatter<Tensor>& op, cudaStream_t stream);
 
 }  // namespace gemmd::kernels

@@ -132,6 +132,12 @@ void PlanOnCopies(PlanBuilder& plan, Op op);
 void PlanGemm(PlanBuilder& plan, const Gemm& gemm);
 void PlanGroupedGemm(PlanBuilder& plan, const GroupedGemm& gemm);
 
+// row_plans.cc: the ops on rows whose kernels need more than one launch, or memory of their own.
+void PlanRows(PlanBuilder& plan, ops::TopK<View> op);
+void PlanRows(PlanBuilder& plan, ops::Reduce<View> op);
+void PlanRows(PlanBuilder& plan, ops::RunningSum<View> op);
+void PlanRows(PlanBuilder& plan, ops::Scatter<View> op);
+
 // Each family of kernels has a function that plans a product, or declines and changes nothing.
 
 // own_kernels.cc: where our kernels beat the library.

@@ -15,37 +15,19 @@ constexpr int64_t kStepsPerPart = 16;
 constexpr double kGeneralFlops = 10e12;
 constexpr double kSecondsPerTerm = 20e-9;
 
-// A long row is searched in segments of at least this length, until the GPU is busy.
-constexpr int64_t kLeastSegment = 16384;
-
-// A row is one thread block's work, so a few long rows are first searched in segments.
-void PlanTopK(PlanBuilder& plan, ops::TopK<View> op) {
-  const View input = op.input;
-  const int64_t segments = std::min(input.cols / kLeastSegment,
-                                    4 * plan.gpu().multiprocessors / (input.batch * input.rows));
-  if (segments > 1) {
-    ops::TopK<View> first = {.input = input, .labels = op.labels, .segments = segments};
-    op.input = first.scores =
-        plan.Temporary(Layout::RowMajor(input.type, input.rows, segments * op.k(), input.batch));
-    op.labels = first.indices = plan.Temporary(
-        Layout::RowMajor(DataType::kI64, input.rows, segments * op.k(), input.batch));
-    plan.Emit(first);
-  }
-  plan.Emit(op);
-}
-
 }  // namespace
 
 void PlanOp(PlanBuilder& plan, Op op) {
-  if (const auto* gemm = std::get_if<Gemm>(&op)) {
-    PlanGemm(plan, *gemm);
-  } else if (const auto* grouped = std::get_if<GroupedGemm>(&op)) {
-    PlanGroupedGemm(plan, *grouped);
-  } else if (const auto* search = std::get_if<ops::TopK<View>>(&op)) {
-    PlanTopK(plan, *search);
-  } else {
-    plan.Emit(std::move(op));
-  }
+  std::visit(Overloaded{[&](const Gemm& gemm) { PlanGemm(plan, gemm); },
+                        [&](const GroupedGemm& gemm) { PlanGroupedGemm(plan, gemm); },
+                        [&]<typename Kind>(const Kind& kind) {
+                          if constexpr (requires { PlanRows(plan, kind); }) {
+                            PlanRows(plan, kind);
+                          } else {
+                            plan.Emit(std::move(op));
+                          }
+                        }},
+             op);
 }
 
 absl::StatusOr<std::vector<Launch>> Plan(Dataflow& flow, const GpuTraits& gpu, LtOracle& oracle,

@@ -147,6 +147,7 @@ absl::StatusOr<RunReport> CudaLane::CopyAndCompute(Work& work, bool may_replay) 
 absl::Status CudaLane::Compute(Work& work, bool may_replay) {
   const nvtx3::scoped_range range("compute");
   const CudaExecutable& executable = work.executable;
+  ABSL_RETURN_IF_ERROR(Launcher(streams_, executable, work.placement).ClearChecks());
   for (int64_t round = 0; round < work.bindings.repeat; ++round) {
     const std::shared_ptr<const Graph> graph =
         may_replay
@@ -199,9 +200,9 @@ absl::Status CudaLane::Upload(const CudaExecutable& executable, const Placement&
 }
 
 absl::Status CudaLane::Enqueue(const CudaExecutable& executable, const Placement& placement) {
-  return Launcher(streams_, executable, placement).EnqueueAll([](size_t) {
-    return absl::OkStatus();
-  });
+  Launcher launcher(streams_, executable, placement);
+  ABSL_RETURN_IF_ERROR(launcher.ClearChecks());
+  return launcher.EnqueueAll([](size_t) { return absl::OkStatus(); });
 }
 
 absl::Status CudaLane::Download(Work& work) {

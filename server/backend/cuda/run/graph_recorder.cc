@@ -98,10 +98,12 @@ absl::StatusOr<int64_t> GraphRecorder::Record(const CudaExecutable& executable,
   ABSL_ASSIGN_OR_RETURN(
       graph.runnable, Capture(stream, &nodes, [&]() -> absl::Status {
         ABSL_RETURN_IF_ERROR(EnqueueCopy(placement.scratch(), mirror, uploads, stream));
-        ABSL_RETURN_IF_ERROR(
-            Launcher(streams_, executable, placement, &recording).EnqueueAll([](size_t) {
-              return absl::OkStatus();
-            }));
+        Launcher launcher(streams_, executable, placement, &recording);
+        // A graph without the copies may be one round of many.
+        if (with_copies) {
+          ABSL_RETURN_IF_ERROR(launcher.ClearChecks());
+        }
+        ABSL_RETURN_IF_ERROR(launcher.EnqueueAll([](size_t) { return absl::OkStatus(); }));
         return EnqueueCopy(mirror + uploads, placement.scratch() + uploads, results, stream);
       }));
   if (!recording.tables.empty()) {

@@ -30,6 +30,17 @@ auto Bind(const std::vector<Item>& items, const Placement& placement) {
 
 }  // namespace
 
+absl::Status Launcher::Clear(int slot) {
+  return CudaStatus(
+      cudaMemsetAsync(placement_.Address(slot), 0, executable_.plan().slots[slot].bytes, stream_),
+      "clearing a result");
+}
+
+absl::Status Launcher::ClearChecks() {
+  for (const int slot : executable_.arena().checks()) ABSL_RETURN_IF_ERROR(Clear(slot));
+  return absl::OkStatus();
+}
+
 absl::Status Launcher::EnqueueAll(absl::FunctionRef<absl::Status(size_t)> before_step) {
   const Dataflow& plan = executable_.plan();
   const std::vector<Arena::Clearing>& clearings = executable_.arena().clearings();
@@ -37,9 +48,7 @@ absl::Status Launcher::EnqueueAll(absl::FunctionRef<absl::Status(size_t)> before
   // Results are cleared even if there is no step.
   for (size_t i = 0;; ++i) {
     for (; clearing != clearings.end() && clearing->step == i; ++clearing) {
-      ABSL_RETURN_IF_ERROR(CudaStatus(cudaMemsetAsync(placement_.Address(clearing->slot), 0,
-                                                      plan.slots[clearing->slot].bytes, stream_),
-                                      "clearing a result"));
+      ABSL_RETURN_IF_ERROR(Clear(clearing->slot));
     }
     if (i == plan.steps.size()) return absl::OkStatus();
     ABSL_RETURN_IF_ERROR(before_step(i));

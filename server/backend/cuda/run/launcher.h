@@ -40,9 +40,13 @@ class Launcher {
         workspace_(placement.scratch() + executable.arena().bytes()),
         recording_(recording) {}
 
+  // Once in a run, before its first round.
+  absl::Status ClearChecks();
+  // One round.
   absl::Status EnqueueAll(absl::FunctionRef<absl::Status(size_t step)> before_step);
 
  private:
+  absl::Status Clear(int slot);
   absl::Status Enqueue(const Op& op, const Launch& launch);
   absl::Status EnqueueCopy(const ops::Convert<View>& op, Launch::Order order);
   absl::Status EnqueueGemm(const Gemm& gemm, const Launch& launch);

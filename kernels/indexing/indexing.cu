@@ -1,0 +1,109 @@
+// Gathering and scattering by index.
+// Work: a thread owns one word of the picked elements: an element or, where whole contiguous rows
+//       are picked, as many bytes up to 16 as their alignment allows.
+#include "common/ops/indexing.h"
+#include "gemmd/kernels/matrix_ops.h"
+#include "kernels/device/words.cuh"
+
+namespace gemmd::kernels {
+namespace {
+
+using Gather = ops::Gather<Tensor>;
+using Scatter = ops::Scatter<Tensor>;
+
+// Calls `f(b, i, j)` for this thread's share of the elements, following the contiguous axis.
+template <typename F>
+__device__ __forceinline__ void ForEachElement(const Layout& layout, F&& f) {
+  const bool along_rows = layout.RunsAlongRows();
+  ForEachNumber(layout.elements(), [&](int64_t b) {
+    const int64_t inner = SplitOff(b, along_rows ? layout.cols : layout.rows);
+    const int64_t outer = SplitOff(b, along_rows ? layout.rows : layout.cols);
+    f(b, along_rows ? outer : inner, along_rows ? inner : outer);
+  });
+}
+
+__global__ void __launch_bounds__(kElementThreads)
+    CheckIndicesKernel(const __grid_constant__ ops::CheckIndices<Tensor> op) {
+  ForEachElement(op.checked, [&](int64_t b, int64_t i, int64_t j) { CheckIndex(op, b, i, j); });
+}
+
+template <typename Word>
+__global__ void __launch_bounds__(kElementThreads) GatherKernel(const __grid_constant__ Gather op) {
+  if (IsSet(op.skip)) return;
+  ForEachElement(op.output,
+                 [&](int64_t b, int64_t i, int64_t j) { GatherWord<Word>(op, b, i, j); });
+}
+
+__global__ void __launch_bounds__(kElementThreads)
+    GatherValuesKernel(const __grid_constant__ Gather op) {
+  if (IsSet(op.skip)) return;
+  ForEachElement(op.output, [&](int64_t b, int64_t i, int64_t j) { GatherValue(op, b, i, j); });
+}
+
+// The last row of updates that goes where row i does. Only the places that an index names are ever
+// touched, so the time does not grow with the output.
+__device__ __forceinline__ long long& WinnerOf(const Scatter& op, int64_t b, int64_t i, int64_t j) {
+  return WordAt<long long>(op.winners, b, WordAt<int64_t>(op.indices, b, i, j), j);
+}
+
+// Launched twice: to clear the winners, and then to `compete`.
+__global__ void __launch_bounds__(kElementThreads)
+    WinnersKernel(const __grid_constant__ Scatter op, const Layout indices, bool compete) {
+  if (IsSet(op.skip)) return;
+  ForEachElement(indices, [&](int64_t b, int64_t i, int64_t j) {
+    if (compete) {
+      atomicMax(&WinnerOf(op, b, i, j), static_cast<long long>(i));
+    } else {
+      WinnerOf(op, b, i, j) = 0;
+    }
+  });
+}
+
+template <typename Word>
+__global__ void __launch_bounds__(kElementThreads)
+    ScatterKernel(const __grid_constant__ Scatter op) {
+  if (IsSet(op.skip)) return;
+  ForEachElement(op.updates, [&](int64_t b, int64_t i, int64_t j) {
+    if (op.winners && WinnerOf(op, b, i, j) != i) return;
+    WordAt<Word>(op.output, b, WordAt<int64_t>(op.indices, b, i, j), j) =
+        WordAt<Word>(op.updates, b, i, j);
+  });
+}
+
+// Returns the bytes in a word.
+int64_t WidenIfWholeRows(const Tensor& indices, Tensor& from, Tensor& to) {
+  return indices.col_stride == 0 ? WidenRows(from, to) : BytesOf(from.type, 1);
+}
+
+}  // namespace
+
+cudaError_t Launch(const ops::CheckIndices<Tensor>& op, cudaStream_t stream) {
+  return LaunchForEach(CheckIndicesKernel, op.checked.elements(), stream, op);
+}
+
+cudaError_t Launch(const Gather& given, cudaStream_t stream) {
+  Gather op = given;
+  if (op.input.quantized())
+    return LaunchForEach(GatherValuesKernel, op.output.elements(), stream, op);
+  return WithWord(WidenIfWholeRows(op.indices, op.input.elements, op.output), [&]<typename Word>() {
+    return LaunchForEach(GatherKernel<Word>, op.output.elements(), stream, op);
+  });
+}
+
+cudaError_t Launch(const Scatter& given, cudaStream_t stream) {
+  Scatter op = given;
+  if (op.winners) {
+    const Layout indices =
+        Layout::RowMajor(DataType::kI64, op.indices.rows, op.winners.cols, op.winners.batch);
+    for (const bool compete : {false, true}) {
+      if (const cudaError_t error =
+              LaunchForEach(WinnersKernel, indices.elements(), stream, op, indices, compete))
+        return error;
+    }
+  }
+  return WithWord(WidenIfWholeRows(op.indices, op.updates, op.output), [&]<typename Word>() {
+    return LaunchForEach(ScatterKernel<Word>, op.updates.elements(), stream, op);
+  });
+}
+
+}  // namespace gemmd::kernels
