@@ -19,12 +19,21 @@ class Buffer:
     """With a `keeper` it is unnamed, and lives as long as this object.
 
     Attributes:
+        writable: Whether it has a name, and yet is not sealed.
         written_by_futures: Whether any future has had it as its destination.
     """
 
-    def __init__(self, buffer_id: str, *, name: str = "", keeper: Keeper | None = None) -> None:
+    def __init__(
+        self,
+        buffer_id: str,
+        *,
+        name: str = "",
+        writable: bool = False,
+        keeper: Keeper | None = None,
+    ) -> None:
         self.id = buffer_id
         self.name = name
+        self.writable = writable
         self.written_by_futures = False
         self._keeper = keeper
         if keeper:
@@ -41,8 +50,9 @@ class Buffer:
         else:
             reference.id = self.id
 
-    def mark_published(self, name: str) -> None:
+    def mark_published(self, name: str, writable: bool = False) -> None:
         self.name = name
+        self.writable = writable
         if self._keeper:
             self._keeper.disown(self.id)
             self._keeper = None
