@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <cstring>
 #include <list>
@@ -48,6 +49,14 @@ class Mirror {
 
   Tensor Output(const Layout& layout, int skew = 0) { return Add(layout, skew, kGuardBytes); }
 
+  // For the GPU alone. It starts as large positive integers, and is never compared.
+  Tensor Scratch(const Layout& layout) {
+    const Tensor tensor = Add(layout, 0, 0);
+    std::ranges::fill(blocks_.back().host, std::byte{0x7F});
+    blocks_.back().compared = false;
+    return tensor;
+  }
+
   // The address on the GPU of a copy of `bytes`.
   const void* Table(std::span<const std::byte> bytes) {
     const Tensor table = Add(Layout::RowMajor(DataType::kU8, 1, std::ssize(bytes)), 0, 0);
@@ -81,10 +90,38 @@ class Mirror {
     for (const Block& block : blocks_) {
       std::vector<std::byte> got(block.host.size());
       GEMMD_EXPECT_CUDA(cudaMemcpy(got.data(), block.device, got.size(), cudaMemcpyDeviceToHost));
+      if (!block.compared) got = block.host;
       EXPECT_EQ(std::ranges::mismatch(got, block.host).in1 - got.begin(), std::ssize(got))
           << "is the first byte that differs in allocation " << index;
       ++index;
     }
+  }
+
+  // The same, but the elements of `result` may differ by `tolerance` of their size, which
+  // counts as at least `least`.
+  void ExpectClose(const Tensor& result, double tolerance, double least = 0) const {
+    GEMMD_EXPECT_CUDA(cudaDeviceSynchronize());
+    std::vector<ComplexOf<double>> copy(CeilDiv(result.SpanBytes(), sizeof(ComplexOf<double>)));
+    const Tensor got = {result, copy.data()};
+    GEMMD_EXPECT_CUDA(
+        cudaMemcpy(got.data, (*this)(result).data, result.SpanBytes(), cudaMemcpyDeviceToHost));
+    const int64_t bytes = BytesOf(result.type, 1);
+    for (int64_t n = 0; n < result.elements(); ++n) {
+      const int64_t b = n / result.cols / result.rows;
+      const int64_t i = n / result.cols % result.rows;
+      const int64_t j = n % result.cols;
+      const auto ours = Load<ComplexOf<double>>(got, b, i, j);
+      const auto wanted = Load<ComplexOf<double>>(result, b, i, j);
+      const bool close = std::hypot(ours.re - wanted.re, ours.im - wanted.im) <=
+                         tolerance * std::max(least, std::hypot(wanted.re, wanted.im));
+      ASSERT_TRUE(ours == wanted || (close && std::isfinite(wanted.re)) ||
+                  (std::isnan(ours.re) && std::isnan(wanted.re)))
+          << ours.re << " is not " << wanted.re << " at " << b << ", " << i << ", " << j;
+      const int64_t offset = bytes * result.Index(b, i, j);
+      std::memcpy(static_cast<std::byte*>(result.data) + offset,
+                  static_cast<const std::byte*>(got.data) + offset, bytes);
+    }
+    ExpectSame();
   }
 
  private:
@@ -93,6 +130,7 @@ class Mirror {
   struct Block {
     std::vector<std::byte> host;
     void* device = nullptr;
+    bool compared = true;
   };
 
   Tensor Add(const Layout& layout, int skew, int64_t guard) {

@@ -64,7 +64,7 @@ std::string TextOf(const StoredTensor& tensor) {
 }
 
 bool IsNarrow(const StoredTensor& tensor) {
-  return BitsOf(tensor.type) <= 8 && tensor.type != kF8E8M0;
+  return BitsOf(tensor.type) <= 8 && tensor.type != kF8E8M0 && tensor.type != kBool;
 }
 
 View Append(Weight& weight, const Layout& layout, const StoredTensor& tensor, Change change) {
