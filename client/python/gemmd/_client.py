@@ -194,18 +194,19 @@ class Client(Operations[Any]):
             return _matmul(
                 self, left, right, precision=precision, out_dtype=out_dtype, keep=keep, out=out
             )
-        # The server has no bool or wide unsigned types, but wrapping int64 gives the same result.
+        # Products have no bool or wide unsigned types, but wrapping int64 gives the same result.
         dtype = _dtypes.promote(_dtypes.native(left.dtype), _dtypes.native(right.dtype))
         carrier = _dtypes.I64 if _dtypes.is_integer(dtype) else dtype
         left, right = (x.astype(carrier) if isinstance(x, np.ndarray) else x for x in (left, right))
-        if dtype == carrier or dtype in _dtypes.TO_WIRE or out_dtype is not None:
+        stays = keep or isinstance(out, RemoteArray)
+        if (dtype in _dtypes.TO_WIRE and (stays or dtype != _dtypes.BOOL)) or out_dtype is not None:
             out_dtype = dtype if out_dtype is None and out is None else out_dtype
-            return self.matmul(
-                left, right, precision=precision, out_dtype=out_dtype, keep=keep, out=out
+            return _matmul(
+                self, left, right, precision=precision, out_dtype=out_dtype, keep=keep, out=out
             )
-        if keep or isinstance(out, RemoteArray):
+        if stays:
             raise TypeError(f"the server cannot hold a {dtype} result; pass out_dtype")
-        result = self.matmul(left, right).astype(dtype)
+        result = _matmul(self, left, right, out_dtype=carrier).astype(dtype)
         if out is None:
             return result
         np.copyto(out, result)

@@ -1,6 +1,7 @@
 """NumPy's element types on the wire, and the types of results."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -22,6 +23,7 @@ E2M1: DType = np.dtype(ml_dtypes.float4_e2m1fn)
 I32 = np.dtype(np.int32)
 I64 = np.dtype(np.int64)
 U8 = np.dtype(np.uint8)
+BOOL = np.dtype(np.bool_)
 
 TO_WIRE: dict[DType, matrix_pb2.DataType] = {
     F64: matrix_pb2.DATA_TYPE_F64,
@@ -39,12 +41,13 @@ TO_WIRE: dict[DType, matrix_pb2.DataType] = {
     U8: matrix_pb2.DATA_TYPE_U8,
     np.dtype(np.complex64): matrix_pb2.DATA_TYPE_C64,
     np.dtype(np.complex128): matrix_pb2.DATA_TYPE_C128,
+    BOOL: matrix_pb2.DATA_TYPE_BOOL,
 }
 FROM_WIRE = {wire: dtype for dtype, wire in TO_WIRE.items()}
 
 NARROW_FLOATS = frozenset((E4M3, E5M2, E8M0, E2M1))
 _EXTENSION_FLOATS = NARROW_FLOATS | {BF16}
-# NumPy's types that the server lacks, but that a wider one can stand in for.
+# NumPy's types that a server may lack, but that a wider one can stand in for.
 WIDENED = frozenset(np.dtype(order + code) for order in "<>" for code in ("?", "u2", "u4", "u8"))
 
 
@@ -70,6 +73,8 @@ def holds_kind(dtype: DType, other: DType) -> bool:
     """Whether numbers of the `other` type lose no fraction or imaginary part in `dtype`."""
     if other.kind not in "biufc" and other not in _EXTENSION_FLOATS:
         return False
+    if dtype == BOOL:
+        return other == BOOL
     return is_integer(other) or dtype.kind == "c" or (other.kind != "c" and not is_integer(dtype))
 
 
@@ -84,6 +89,11 @@ def promote(a: DType, b: DType) -> DType:
     if a == b == BF16:
         return BF16
     return np.promote_types(*(F32 if dtype in _EXTENSION_FLOATS else dtype for dtype in (a, b)))
+
+
+def common(dtypes: Iterable[DType]) -> DType:
+    """The type that holds them all. Unlike `promote`, it leaves equal types as they are."""
+    return functools.reduce(lambda a, b: a if a == b else promote(a, b), dtypes)
 
 
 def result_with_addend(product: DType, addend: DType) -> DType:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmd import _dtypes
-from gemmd._calls.arguments import Argument, as_stored
+from gemmd._calls.arguments import as_stored
 from gemmd._calls.call import Call, Plan, arranged
 from gemmd._calls.recording import Recording, is_small
 from gemmd._calls.results import Results, set_destination
@@ -17,7 +17,6 @@ from gemmd._graph.operands import Operand
 from gemmd._graph.recorder import transpose_of
 from gemmd._graph.remote_array import Owner, RemoteArray
 from gemmd._graph.value import Slot, Value
-from gemmd._graph.view import OPEN, View
 from gemmd._transport.connection import Connection
 from gemmd._transport.messages import Responses, find
 from gemmd._transport.prepared import Blank, Preparation, PreparedCall
@@ -42,14 +41,14 @@ class _Variants:
         self._request = prepared_pb2.PrepareProgramRequest()
         recording.copy_ops_to(self._request)
         for slot in recording.inputs:
-            rows, cols = slot.view.stored
+            count, rows, cols = slot.view.stored
             self._request.inputs.add(
                 name=slot.output.name,
                 type=_dtypes.wire_type(slot.view.dtype),
-                rows=recording.fewest_open_rows if rows is OPEN else rows,
+                rows=recording.fewest_open_rows if slot.view.is_open else rows,
                 cols=cols,
-                batch_count=slot.view.batch_count,
-                open_rows=rows is OPEN,
+                batch_count=count,
+                open_rows=slot.view.is_open,
             )
 
     def get(
@@ -95,9 +94,7 @@ class Prepared:
         self._inputs = [slot.view for slot in recording.inputs]
         # Only an op can return something, so an input that is asked for is copied by one.
         values = [
-            recording.convert(value, View.whole(value.dtype, value.shape))
-            if recording.slot_of(value) in recording.inputs
-            else value
+            recording.convert(value) if recording.slot_of(value) in recording.inputs else value
             for value in values
         ]
         self._results = Results(recording, values)
@@ -165,16 +162,14 @@ class Prepared:
             request.options.reproducible = True
         recording.footprint = self._footprint.copy()
         open_rows = 0
-        for view, given in zip(self._inputs, as_stored(self._inputs, operands), strict=True):
-            argument = (
-                _upright(session, client, given, recording.deferred)
-                if transpose_of(given)
-                else given
-            )
+        for view, argument in zip(self._inputs, as_stored(self._inputs, operands), strict=True):
             matrix = request.inputs.add()
-            recording.place_as_stored(argument, matrix)
-            if isinstance(argument, RemoteArray):
-                argument._view.describe(matrix)
+            if isinstance(argument, np.ndarray):
+                recording.place_array(argument, matrix)
+            else:
+                plain = _as_window(session, client, argument, recording.deferred)
+                recording.place_as_stored(plain, matrix)
+                plain._view.describe(matrix)
             if view.is_open:
                 open_rows = max(open_rows, argument.shape[-2])
         new_buffers = self._results.in_new_buffers(session, open_rows)
@@ -214,12 +209,12 @@ class PreparedRun(Call):
         return connection.handles.run(self.encode(connection), self._request_id, timeout)
 
 
-def _upright(session: Session, client: Owner, view: Argument, deferred: bool) -> RemoteArray:
-    """A copy of a transposed view, as an input has no transpose. It is in order with the call."""
+def _as_window(session: Session, client: Owner, array: RemoteArray, deferred: bool) -> RemoteArray:
+    """An input has a window at most, so any other view is copied, in order with the call."""
+    if array._view.window and not transpose_of(array):
+        return array
     recording = Recording(session, client, deferred)
-    run = Run(
-        client, recording, [recording.convert(view, View.whole(view.dtype, view.shape), True)]
-    )
+    run = Run(client, recording, [recording.convert(array, keep=True)])
     copied: RemoteArray = run.start(arranged).result() if deferred else arranged(run.wait())
     return copied
 

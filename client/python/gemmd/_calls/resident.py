@@ -69,7 +69,7 @@ def fetch(session: Session, client: Owner, array: RemoteArray) -> NDArray[Any] |
     view = array._view
     fits_a_reply = math.prod(view.shape) * view.dtype.itemsize <= session.chunk_bytes
     result: NDArray[Any] | Quantized
-    if view.is_matrix and not view.quantized and (view.windowed or fits_a_reply):
+    if not view.quantized and (view.windowed or (fits_a_reply and view.window)):
         result = client.convert(array)
         return result
     reference = matrix_pb2.BufferRef()
@@ -93,7 +93,7 @@ def fetch(session: Session, client: Owner, array: RemoteArray) -> NDArray[Any] |
             except NotFoundError as error:
                 if not array.name or error.reason == _reasons.WRONG_INSTANCE:
                     raise
-            if view.is_matrix and not view.quantized:
+            if not view.quantized:
                 return None
         message = f"{array.name!r} was published again during each of {_READS_OF_A_NAME} reads"
         raise make_error(grpc.StatusCode.ABORTED, message)

@@ -15,7 +15,7 @@ from gemmd._graph.quantized import Quantized, read_quantized
 from gemmd._graph.recorder import Recorder
 from gemmd._graph.remote_array import Owner, RemoteArray
 from gemmd._graph.value import Slot, Value
-from gemmd._graph.view import View
+from gemmd._graph.view import View, batch_count
 from gemmd._transport.connection import Connection, set_lease
 from gemmd._transport.messages import Responses
 from gemmd._transport.session import Session
@@ -95,7 +95,7 @@ class Results:
                 results.append(out)
                 continue
             matrix = matrices[slot]
-            closed = view.closed(matrix.rows, matrix.cols) if slot.view.is_open else view
+            closed = view.closed(matrix) if slot.view.is_open else view
             if slot.keep:
                 # Scales take their recipe's type, whichever one-byte type they came in.
                 closed = closed._replace(dtype=_dtypes.FROM_WIRE[matrix.type])
@@ -132,7 +132,8 @@ def read(
         return host.decode(part, data)
 
     if view.quantized:
-        return read_quantized(matrix, view.batch, read_part)
+        batch = view.batch if view.window else (batch_count(matrix),)
+        return read_quantized(matrix, batch, read_part)
     return read_part(matrix).view(view.dtype)
 
 
@@ -140,7 +141,7 @@ def seen_through(stored: NDArray[Any] | Quantized, view: View) -> Any:
     """Applies a view to what `read` returned."""
     if isinstance(stored, np.ndarray):
         return view.apply(stored)
-    if view.windowed:
+    if view.windowed or not view.window or view.batch != stored.shape[:-2]:
         raise ValueError("part of a quantized array cannot be fetched; dequantize it instead")
     return stored.mT if view.transposed else stored
 
@@ -157,7 +158,7 @@ def _is_verbatim(wanted: _Wanted) -> bool:
     """Whether its `data` in a reply is all of it, with the bytes that NumPy would give it."""
     slot, view, out = wanted
     plain = not (slot.packed_shape or view.quantized or view.dtype == _dtypes.E2M1)
-    return plain and out is None and view.is_whole and not view.is_open
+    return plain and out is None and view.is_packed and not view.is_open
 
 
 def _on_host(stored: NDArray[Any] | Quantized, slot: Slot, view: View) -> Any:

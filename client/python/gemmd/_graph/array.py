@@ -3,15 +3,16 @@
 import abc
 import math
 import operator
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import DTypeLike
 
 from gemmd._dtypes import TO_WIRE, DType
 from gemmd._graph import downloads, numpy_products
-from gemmd._graph.view import OPEN, Index, Shape, View
+from gemmd._graph.view import OPEN, Shape, View
 
 
 class Operators(Protocol):
@@ -91,10 +92,47 @@ class Array(abc.ABC):
 
     @property
     def T(self) -> Self:  # noqa: N802 - NumPy's name.
-        """The transpose of a matrix. A vector is its own."""
-        if self.ndim > 2:
-            raise ValueError("a batch has no .T; .mT transposes each of its matrices")
-        return self.mT if self.ndim == 2 else self
+        """A view with the axes in reverse order."""
+        return self.transpose()
+
+    def transpose(self, *axes: Any) -> Self:
+        """A view with the axes in the given order; by default, in reverse."""
+        order = _unpacked(axes) if axes and axes[0] is not None else range(self.ndim)[::-1]
+        if len(order) != self.ndim:
+            raise ValueError(f"axes {tuple(order)} do not match an array of shape {self.shape}")
+        return self._viewed(self._view.permuted(normalize_axis_tuple(tuple(order), self.ndim)))
+
+    def swapaxes(self, axis1: int, axis2: int) -> Self:
+        """A view with two axes exchanged."""
+        order = list(range(self.ndim))
+        a, b = normalize_axis_tuple((axis1, axis2), self.ndim, allow_duplicate=True)
+        order[a], order[b] = b, a
+        return self._viewed(self._view.permuted(order))
+
+    def reshape(self, *shape: Any) -> Self:
+        """The elements in another shape, in row-major order: a view if strides allow, else a copy.
+
+        One length may be -1.
+        """
+        lengths = _unpacked(shape)
+        view = self._view.reshaped(lengths)
+        return self.astype(self.dtype).reshape(lengths) if view is None else self._viewed(view)
+
+    def ravel(self) -> Self:
+        """`reshape(-1)`."""
+        return self.reshape(-1)
+
+    def squeeze(self, axis: int | Sequence[int] | None = None) -> Self:
+        """A view without the given axes of length 1; by default, without any."""
+        ones = [index for index, length in enumerate(self.shape) if length == 1]
+        axes = ones if axis is None else normalize_axis_tuple(axis, self.ndim)
+        if not set(axes) <= set(ones):
+            raise ValueError(f"axis {axis} of shape {self.shape} does not have a length of 1")
+        return self.reshape([x for index, x in enumerate(self.shape) if index not in axes])
+
+    def broadcast_to(self, shape: int | Sequence[int]) -> Self:
+        """A read-only view that repeats the elements, by NumPy's rules."""
+        return self._viewed(self._view.broadcast_to(_unpacked((shape,))))
 
     def conj(self) -> Self:
         """A view of the complex conjugate."""
@@ -107,8 +145,11 @@ class Array(abc.ABC):
         result: Self = self._owner.convert(self, dtype, keep=self._resident)
         return result
 
-    def __getitem__(self, index: Index) -> Self:
-        return self._viewed(self._view.indexed(index))
+    def __getitem__(self, index: Any) -> Self:
+        keys = index if isinstance(index, tuple) else (index,)
+        if any(isinstance(key, bool | list | np.ndarray | Array) for key in keys):
+            raise IndexError("an array on the server takes only integers, slices, ... and None")
+        return self._viewed(self._view.indexed(keys))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -218,7 +259,14 @@ class Array(abc.ABC):
         return operation(x, y, keep=self._resident)
 
 
+def _unpacked(arguments: tuple[Any, ...]) -> Shape:
+    """Integers that came as arguments of their own, or in one sequence."""
+    if len(arguments) == 1 and arguments[0] is not OPEN and np.iterable(arguments[0]):
+        arguments = tuple(arguments[0])
+    return tuple([OPEN if one is OPEN else operator.index(one) for one in arguments])
+
+
 def _is_operand(factor: object) -> bool:
     if isinstance(factor, Array):
-        return factor._view.is_matrix
+        return True
     return type(factor) is np.ndarray and factor.dtype in TO_WIRE

@@ -23,6 +23,12 @@ def wire_values(names: Any, enum: Any, unspecified: str | None = None) -> dict[A
     }
 
 
+def all_wire_values(enum: Any) -> dict[str, Any]:
+    """Each value of the proto's `enum` but zero, by its name in lower case, less its prefix."""
+    prefix = enum.Name(0).removesuffix("UNSPECIFIED")
+    return {name.removeprefix(prefix).lower(): value for name, value in enum.items() if value}
+
+
 def choose(argument: str, choices: Mapping[_Key, _Value], name: _Key) -> _Value:
     """Looks up the wire's constant for a name that the caller passed."""
     if name not in choices:

@@ -1,6 +1,6 @@
 """The shapes and types of operands, wherever they are."""
 
-import math
+from collections.abc import Sequence
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
@@ -11,7 +11,7 @@ from gemmd._graph import host
 from gemmd._graph.array import Array
 from gemmd._graph.quantized import Quantized
 from gemmd._graph.remote_array import RemoteArray, unwrapped
-from gemmd._graph.view import Shape
+from gemmd._graph.view import OPEN, Shape, size_of
 
 
 class _SupportsDLPack(Protocol):
@@ -20,7 +20,8 @@ class _SupportsDLPack(Protocol):
 
 Operand: TypeAlias = ArrayLike | _SupportsDLPack | Array | Quantized
 Destination: TypeAlias = NDArray[Any] | RemoteArray
-Tensor: TypeAlias = NDArray[Any] | Array | Quantized
+Plain: TypeAlias = NDArray[Any] | Array
+Tensor: TypeAlias = Plain | Quantized
 
 _Tensor = TypeVar("_Tensor", bound=Tensor)
 
@@ -32,12 +33,25 @@ def as_tensor(operand: Operand) -> Tensor:
     return operand if isinstance(operand, Array | Quantized) else host.as_numpy(operand)
 
 
-def as_plain(name: str, operand: Operand) -> NDArray[Any] | Array:
+def as_plain(name: str, operand: Operand) -> Plain:
     """For the arguments that cannot be quantized."""
     tensor = as_tensor(operand)
     if isinstance(tensor, Quantized) or is_quantized(tensor):
         raise TypeError(f"{name} is quantized; dequantize it first")
     return tensor
+
+
+def as_indices(operand: Operand) -> Plain:
+    """Integers, in a type that the server has."""
+    indices = as_plain("indices", operand)
+    untyped = isinstance(operand, list | tuple) and not indices.size
+    if indices.dtype.kind not in "iu" and not untyped:
+        raise TypeError(f"indices must be integers, not {indices.dtype}")
+    if isinstance(indices, np.ndarray) and (untyped or indices.dtype in _dtypes.WIDENED):
+        if indices.max(initial=0) > np.iinfo(np.int64).max:
+            raise IndexError(f"index {indices.max()} is out of bounds")
+        return indices.astype(np.int64)
+    return indices
 
 
 def is_quantized(tensor: Tensor) -> bool:
@@ -57,18 +71,36 @@ def as_matrix(tensor: _Tensor) -> _Tensor:
     return tensor[(None,) * (2 - tensor.ndim)]  # type: ignore[return-value]
 
 
-def in_batch(name: str, tensor: Tensor, batch: Shape) -> Tensor:
-    """As one matrix, or as one for each member of `batch`: the server broadcasts no further."""
+def permuted(tensor: _Tensor, axes: Sequence[int]) -> _Tensor:
+    if list(axes) == sorted(axes):
+        return tensor
+    if isinstance(tensor, Quantized):
+        raise ValueError("a quantized array can only be worked on along its last two axes")
+    return tensor.transpose(axes)  # type: ignore[return-value]
+
+
+def broadcast_to(tensor: _Tensor, shape: Shape) -> _Tensor:
+    if tensor.shape == shape:
+        return tensor
+    if isinstance(tensor, Quantized) or is_quantized(tensor):
+        raise ValueError(
+            f"a quantized array of shape {tensor.shape} cannot be broadcast to {shape}; "
+            "it must have all of the batch axes or none"
+        )
+    if isinstance(tensor, Array):
+        return tensor.broadcast_to(shape)  # type: ignore[return-value]
+    if OPEN in shape:
+        raise ValueError(f"cannot broadcast shape {tensor.shape} to {shape}")
+    return np.broadcast_to(tensor, shape)  # type: ignore[return-value]
+
+
+def in_batch(tensor: _Tensor, batch: Shape) -> _Tensor:
+    """As one matrix, or as one for each member of `batch`: an op broadcasts no further."""
     matrix = as_matrix(tensor)
     own = matrix.shape[:-2]
-    if math.prod(own) == 1 or (1,) * (len(batch) - len(own)) + own == batch:
+    if size_of(own) == 1 or (1,) * (len(batch) - len(own)) + own == batch:
         return matrix
-    if not isinstance(matrix, np.ndarray):
-        raise ValueError(
-            f"{name} has batch axes {own}, but the result has {batch}; "
-            "one that is quantized or on the server must have all of them or none"
-        )
-    return np.broadcast_to(matrix, batch + matrix.shape[-2:])
+    return broadcast_to(matrix, batch + matrix.shape[-2:])
 
 
 def result_type(
@@ -80,6 +112,6 @@ def result_type(
     if out is None:
         return natural
     dtype = dtype_of(out)
-    if _dtypes.is_integer(dtype) and not _dtypes.is_integer(natural):
+    if _dtypes.is_integer(dtype) and not _dtypes.holds_kind(dtype, natural):
         raise TypeError(f"out is {dtype}, which cannot hold a {natural} result")
     return dtype

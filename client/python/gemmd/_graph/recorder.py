@@ -17,14 +17,14 @@ from numpy.typing import NDArray
 from gemmd import _dtypes, _reasons
 from gemmd._buffer import Buffer
 from gemmd._errors import make_error
-from gemmd._graph.array import Operators
-from gemmd._graph.host import check_plain
-from gemmd._graph.operands import Destination, Tensor
+from gemmd._graph.array import Array, Operators
+from gemmd._graph.destinations import as_result, check_destination
+from gemmd._graph.operands import Destination, Plain, Tensor, dtype_of, is_quantized
 from gemmd._graph.quantized import Quantized, parts
 from gemmd._graph.remote_array import RemoteArray
 from gemmd._graph.value import OUTPUT, Slot, Value
-from gemmd._graph.view import View
-from gemmd.v1 import gemm_pb2, matrix_pb2, prepared_pb2, program_pb2, service_pb2
+from gemmd._graph.view import OPEN, Shape, View, size_of
+from gemmd.v1 import array_pb2, gemm_pb2, matrix_pb2, prepared_pb2, program_pb2, service_pb2
 
 _Response = TypeVar("_Response", bound=Message)
 
@@ -43,6 +43,11 @@ _TRANSPOSES = {
     (True, True): gemm_pb2.TRANSPOSE_CONJUGATE_TRANSPOSE,
     (False, True): gemm_pb2.TRANSPOSE_CONJUGATE,
 }
+_FEW_BYTES = 4096
+_NO_QUANTIZED_VIEW = (
+    "a quantized array can only be transposed, or cut to a rectangle of each of its matrices; "
+    "dequantize it first"
+)
 
 
 @dataclasses.dataclass(slots=True)
@@ -50,7 +55,7 @@ class Footprint:
     """The buffers that ops use.
 
     Attributes:
-        ids: The unnamed ones, as an ordered set.
+        ids: Those that can be written, as an ordered set.
         written: Those of them that are written.
         names: The named ones, with a view of what each held when it was recorded.
     """
@@ -84,16 +89,23 @@ class Recorder(abc.ABC):
         self.operands: list[object] = []
         self._owner = weakref.ref(owner)  # A cycle would delay the release of the operands.
         self._limits = limits
+        self._has_arrays = limits.max_tenant_programs > 0  # Both came with release 0.2.0.
         self._list_entries = 0
 
     @abc.abstractmethod
     def ask(self, request: Message, response_type: type[_Response]) -> _Response:
         """Makes a call now, for an op that needs the server's word on the size of its result."""
 
+    def require_arrays(self, what: str) -> None:
+        """A server of release 0.1.0 would ignore a view in silence, and misname other faults."""
+        if not self._has_arrays:
+            message = f"{what} needs a server of release 0.2.0 or later"
+            raise make_error(grpc.StatusCode.UNIMPLEMENTED, message)
+
     def add(self, request: Message, *slots: Slot) -> list[Value]:
         """Appends an op, and returns its results."""
         for slot in slots:
-            self._check_destination(slot)
+            check_destination(slot)
             if slot.typed:
                 slot.output.type = _dtypes.wire_type(slot.view.dtype)
         self._count(request)
@@ -115,40 +127,110 @@ class Recorder(abc.ABC):
             getattr(program.ops.add(), _OP_FIELDS[step.DESCRIPTOR]).CopyFrom(step)
 
     def convert(
-        self, source: Tensor, view: View, keep: bool = False, out: Destination | None = None
+        self,
+        source: Tensor,
+        dtype: _dtypes.DType | None = None,
+        keep: bool = False,
+        out: Destination | None = None,
     ) -> Value:
+        """A packed copy."""
+        view = View.whole(dtype_of(source) if dtype is None else dtype, source.shape)
         op = program_pb2.ConvertOp()
         op.transpose = self.place_as_stored(source, op.input)
         return self.add(op, Slot(op.output, OUTPUT, view, keep, out))[0]
 
-    def place(self, tensor: Tensor, matrix: matrix_pb2.Matrix) -> None:
-        """Makes `matrix` the operand. A transposed view of the server's memory costs a copy."""
+    def in_type(self, tensor: Plain, dtype: _dtypes.DType) -> Plain:
+        if dtype_of(tensor) == dtype:
+            return tensor
+        return (
+            tensor.astype(dtype) if isinstance(tensor, np.ndarray) else self.convert(tensor, dtype)
+        )
+
+    def reshape(self, tensor: Tensor, shape: Shape) -> Tensor:
+        """Unlike an array's own method, it makes any copy a step of this program."""
+        if tensor.shape == shape:
+            return tensor
+        if isinstance(tensor, Quantized):
+            raise ValueError(_NO_QUANTIZED_VIEW)
+        if isinstance(tensor, Array) and tensor._view.reshaped(shape) is None:
+            tensor = self.convert(tensor)
+        return tensor.reshape(shape)
+
+    def apart(self, tensor: Plain, out: Destination | None, in_place: bool = False) -> Plain:
+        """`tensor`, or a copy of it if writing `out` would change it while it is read.
+
+        With `in_place`, the op can write exactly what it reads.
+        """
+        if (
+            isinstance(tensor, RemoteArray)
+            and isinstance(out, RemoteArray)
+            and tensor._shares_buffer(out)
+            and not (in_place and tensor._view == out._view)
+            and tensor._view.may_overlap(out._view)
+        ):
+            return self.convert(tensor)
+        return tensor
+
+    def along(self, tensor: Tensor, axis: int) -> tuple[Tensor, array_pb2.Axis]:
+        """The same elements in the same order, with `axis` as the rows or the columns."""
+        shape = tensor.shape
+        if axis == len(shape) - 1:
+            return tensor, array_pb2.AXIS_COLUMNS
+        matrices = (*shape[: axis + 1], size_of(shape[axis + 1 :]))
+        return self.reshape(tensor, matrices), array_pb2.AXIS_ROWS
+
+    def gather(self, op: array_pb2.GatherOp, source: Tensor, indices: Plain, axis: int) -> View:
+        """Makes `op` take whole slices, and returns the view of its result."""
+        self.require_arrays("indexing")
+        matrices, op.axis = self.along(source, axis)
+        count = size_of(indices.shape)
+        by_rows = op.axis == array_pb2.AXIS_ROWS
+        self.place(matrices, op.input, strided=True)
+        self.place(self.reshape(indices, (count, 1) if by_rows else (count,)), op.indices)
+        before, after = source.shape[:axis], source.shape[axis + 1 :]
+        stored = (*before, count, size_of(after)) if by_rows else (*before, count)
+        view = View.whole(_dtypes.F32 if is_quantized(source) else dtype_of(source), stored)
+        return view.seen_as((*before, *indices.shape, *after))
+
+    def place(self, tensor: Tensor, matrix: matrix_pb2.Matrix, strided: bool = False) -> None:
+        """Makes `matrix` the operand.
+
+        A transposed view of the server's memory costs a copy, unless the op is to be `strided`.
+        """
+        if isinstance(tensor, Array) and transpose_of(tensor):
+            view = tensor._view
+            viewable = not (view.conjugated or view.quantized or view.dtype == _dtypes.E2M1)
+            free = (view.is_packed and view.shape.count(OPEN) < 2) or (strided and not view.is_open)
+            if free and viewable and self._has_arrays:
+                self._refer_to_stored(tensor, matrix)
+                view.set_view(matrix.view)
+                return
         self.place_as_stored(self.upright(tensor), matrix)
 
     def upright(self, tensor: Tensor) -> Tensor:
         """The same values, needing no transpose."""
-        if not transpose_of(tensor):
-            return tensor
-        return self.convert(tensor, View.whole(tensor.dtype, tensor.shape))
+        return self.convert(tensor) if transpose_of(tensor) else tensor
 
     def place_as_stored(self, tensor: Tensor, matrix: matrix_pb2.Matrix) -> gemm_pb2.Transpose:
         """Like `place`, but returns what the op must apply to `matrix` instead of copying."""
         if isinstance(tensor, np.ndarray):
-            self._place_array(tensor if tensor.ndim >= 2 else tensor.reshape(1, -1), matrix)
+            self._place_without_repeats(tensor, matrix)
         elif isinstance(tensor, Quantized):
             for part, place in parts(tensor, matrix):
-                self.place(part, place)
+                if isinstance(part, np.ndarray):
+                    self.place_array(part, place)
+                else:
+                    self.place(part, place)
+        elif tensor._view.window:
+            self._refer_to_stored(tensor, matrix)
+            tensor._view.set_window(matrix.window)
         else:
-            view = tensor._view.as_matrix()
-            if isinstance(tensor, RemoteArray):
-                self._refer_to_array(tensor, matrix.buffer)
-                if tensor.name:  # It may have been published again, perhaps in another shape.
-                    view.describe(matrix)
-            elif isinstance(tensor, Value):
-                matrix.value = self.name(self.slot_of(tensor))
-            view.set_window(matrix.window)
-            return _TRANSPOSES[view.transposed, view.conjugated]
-        return gemm_pb2.TRANSPOSE_UNSPECIFIED
+            self._place_view(tensor, matrix)
+        return transpose_of(tensor)
+
+    def place_array(self, array: NDArray[Any], matrix: matrix_pb2.Matrix) -> None:
+        """Makes `matrix` just the array, without a view."""
+        self._place_array(array if array.ndim >= 2 else array.reshape(1, -1), matrix)
 
     def slot_of(self, value: Value) -> Slot:
         if value._owner is not self._owner():
@@ -182,6 +264,37 @@ class Recorder(abc.ABC):
         if array.name:
             self.footprint.names[array.name] = array._view
 
+    def _refer_to_stored(self, array: Array, matrix: matrix_pb2.Matrix) -> None:
+        if isinstance(array, RemoteArray):
+            self._refer_to_array(array, matrix.buffer)
+            if array.name:  # It may have been published again, perhaps in another shape.
+                array._view.describe(matrix)
+        else:
+            matrix.value = self.name(self.slot_of(cast("Value", array)))
+
+    def _place_view(self, array: Array, matrix: matrix_pb2.Matrix) -> None:
+        if array.quantized:
+            raise ValueError(_NO_QUANTIZED_VIEW)
+        self.require_arrays("this view")
+        if backward := array._view.backward_axes:
+            array = array._viewed(array._view.flipped(backward)._replace(conjugated=False))
+        for axis in backward:
+            op = array_pb2.GatherOp()
+            view = self.gather(op, array, np.arange(array.shape[axis])[::-1], axis)
+            (array,) = self.add(op, Slot(op.output, OUTPUT, view))
+        self._refer_to_stored(array, matrix)
+        array._view.set_view(matrix.view)
+
+    def _place_without_repeats(self, array: NDArray[Any], matrix: matrix_pb2.Matrix) -> None:
+        """A broadcast array travels as the elements that it has, and a view of them."""
+        repeats = array.nbytes > _FEW_BYTES and 0 in array.strides and array.dtype != _dtypes.E2M1
+        if repeats and self._has_arrays:
+            own = array[tuple(slice(None if stride else 1) for stride in array.strides)]
+            if own.size < array.size:
+                View.whole(own.dtype, own.shape).broadcast_to(array.shape).set_view(matrix.view)
+                array = own
+        self.place_array(array, matrix)
+
     def _count(self, op: Message) -> None:
         """Refuses the op that takes a program over a limit, while its caller is on the stack."""
         entries = self._list_entries + sum(len(getattr(op, x)) for x in _LISTS[op.DESCRIPTOR])
@@ -198,56 +311,47 @@ class Recorder(abc.ABC):
         message = f"this step would give the call {excess}; split it into several"
         raise make_error(grpc.StatusCode.RESOURCE_EXHAUSTED, message, _reasons.LIMIT_EXCEEDED)
 
-    def _check_destination(self, slot: Slot) -> None:
-        out = slot.out
-        if out is None:
-            return
-        if not isinstance(out, np.ndarray | RemoteArray):
-            raise TypeError(f"out must be a NumPy array or a RemoteArray, not {type(out).__name__}")
-        check_plain(out)
-        if slot.keep:
-            raise ValueError("pass keep or out, not both")
-        dtype = _dtypes.native(out.dtype)
-        shape = (isinstance(out, np.ndarray) and slot.host_shape) or slot.view.shape
-        if (out.shape, dtype) != (shape, slot.view.dtype):
-            raise ValueError(
-                f"out is {dtype} of shape {out.shape}, "
-                f"but the result is {slot.view.dtype} of shape {shape}"
-            )
-        if (isinstance(out, RemoteArray) and out.quantized) != slot.view.quantized:
-            raise TypeError(
-                "out must be a quantized RemoteArray exactly if the result is quantized"
-            )
-        if isinstance(out, np.ndarray) and not out.flags.writeable:
-            raise ValueError("out is read-only")
-        if isinstance(out, RemoteArray) and (out._view.conjugated or not slot.view.is_matrix):
-            raise ValueError(
-                "out cannot be a conjugate, or take the product of a batch and a vector"
-            )
-
     def _direct(self, slot: Slot) -> Value:
         """Sends a result to the caller's array, if there is one, and returns its value."""
         slot.index = len(self.slots)
         self.slots.append(slot)
         out, view = slot.out, slot.view
         value = Value(cast("Operators", self._owner()), slot, view, out)
-        if isinstance(out, np.ndarray) and view.is_matrix and out.shape == view.shape:
+        if isinstance(out, np.ndarray) and view.window and out.shape == view.shape:
             stored = np.atleast_2d(out).mT if view.transposed else np.atleast_2d(out)
             slot.written = self._refer_to_shared(stored, slot.output)
-        elif isinstance(out, RemoteArray) and out._view.transposed == view.transposed:
-            self._refer_to_array(out, slot.output.buffer)
-            out._view.set_window(slot.output.window)
-            slot.written = True
-        elif isinstance(out, RemoteArray):  # No op writes a transpose, but a conversion reads one.
-            slot.out = None
-            source, target = view.as_matrix(), out._view.as_matrix()
-            if target.transposed:
-                source, target = source.swapped(), target.swapped()
-            whole = View.whole(view.dtype, source.shape)
-            self.convert(value._viewed(source), whole, out=out._viewed(target))
-        if slot.written and slot.output.buffer.id:
-            self.footprint.written.add(slot.output.buffer.id)
+        elif isinstance(out, RemoteArray):
+            self._write(value, out)
+        elif slot.keep and not view.is_whole and (view.is_packed or not view.window):
+            if self._has_arrays and not view.quantized:  # Its buffer is to have its shape.
+                slot.keep = False
+                return self.convert(value, keep=True)
+        if slot.written:
+            buffer_id = out.id if isinstance(out, RemoteArray) else slot.output.buffer.id
+            self.footprint.ids[buffer_id] = None
+            self.footprint.written.add(buffer_id)
         return value
+
+    def _write(self, value: Value, out: RemoteArray) -> None:
+        """Has the op write `out` if it can, and else adds a conversion that does."""
+        slot, source, target = value._slot, value._view, out._view
+        direct = as_result(target, source)
+        if direct and not direct.transposed and not direct.backward_axes:
+            if direct.window:
+                direct.set_window(slot.output.window)
+            else:
+                self.require_arrays("this view")
+                direct.set_view(slot.output.view)
+            self._refer_to_array(out, slot.output.buffer)
+            slot.written = True
+            return
+        # No op writes backwards or a transpose, but a conversion reads that way.
+        backward = target.backward_axes
+        source, target = source.flipped(backward), target.flipped(backward)
+        if target.transposed:
+            source, target = source.swapped(), target.swapped()
+        slot.out = None
+        self.convert(value._viewed(source), out=out._viewed(target))
 
 
 def transpose_of(tensor: Tensor) -> gemm_pb2.Transpose:

@@ -1,7 +1,7 @@
 """Arrays in buffers on the server."""
 
 from collections.abc import Callable
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -11,7 +11,7 @@ from gemmd._dtypes import holds_kind
 from gemmd._graph import downloads
 from gemmd._graph.array import Array, Operators
 from gemmd._graph.host import as_numpy
-from gemmd._graph.view import Index, View, broadcast
+from gemmd._graph.view import View, broadcast
 
 _T = TypeVar("_T")
 
@@ -58,8 +58,7 @@ class RemoteArray(Array):
 
     def copy(self) -> Self:
         """A new, unnamed array on the server with the same values."""
-        on_server = self._view.is_matrix and not self.quantized
-        result: Self = self._owner.put(self if on_server else self._owner.fetch(self))
+        result: Self = self._owner.put(self._owner.fetch(self) if self.quantized else self)
         return result
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
@@ -85,13 +84,13 @@ class RemoteArray(Array):
     def __float__(self) -> float:
         return float(self.numpy().item())
 
-    def __setitem__(self, index: Index, values: object) -> None:
+    def __setitem__(self, index: Any, values: object) -> None:
         target = self[index]
         if not isinstance(values, Array):
             values = as_numpy(values).astype(self.dtype)
         elif isinstance(values, RemoteArray) and values._is(target):
             return  # The second half of `x[i] += y`.
-        self._owner.convert(target._apart_from(target._stretched(values)), out=target)
+        self._owner.convert(target._stretched(values), out=target)
 
     def __iadd__(self, other: object) -> Self:
         return self._update(self._owner.add, other)
@@ -118,19 +117,16 @@ class RemoteArray(Array):
         key = f"name={self.name!r}" if self.name else f"id={self.id!r}"
         return f"RemoteArray(shape={self.shape}, dtype={self.dtype}, {key})"
 
-    def _is(self, other: "RemoteArray") -> bool:
-        return self._buffer is other._buffer and self._view == other._view
+    def _shares_buffer(self, other: "RemoteArray") -> bool:
+        return self.id == other.id or (self.name is not None and self.name == other.name)
+
+    def _is(self, other: object) -> bool:
+        same = isinstance(other, RemoteArray) and self._shares_buffer(other)
+        return same and self._view == cast("RemoteArray", other)._view
 
     def _update(self, operation: Callable[..., object], other: object) -> Self:
-        operation(self, self._apart_from(other), out=self)
+        operation(self, other, out=self)
         return self
-
-    def _apart_from(self, source: object) -> object:
-        """`source`, or a copy of it if writing this array would change it while it is read."""
-        if isinstance(source, RemoteArray) and source._buffer is self._buffer:
-            clashes = source._view != self._view and source._view.overlaps(self._view)
-            return source.copy() if clashes else source
-        return source
 
     def _stretched(self, values: Any) -> Any:
         """`values` in this array's shape, by the rules of NumPy's assignment."""
@@ -140,12 +136,7 @@ class RemoteArray(Array):
             raise ValueError(f"cannot assign values of shape {values.shape} to {self.shape}")
         if not isinstance(values, Array):
             return np.broadcast_to(values, self.shape)
-        # Only elementwise ops broadcast on the server, and subtracting zero changes no value. A
-        # column of zeros and then a row are far less to send than a matrix.
-        for zeros in ((*self.shape[:-1], 1)[: self.ndim], self.shape[-1:]):
-            if broadcast(values.shape, zeros) != values.shape:
-                values = values - np.zeros(zeros, np.int8)
-        return values
+        return values if values.shape == self.shape else values.broadcast_to(self.shape)
 
     def _viewed(self, view: View) -> Self:
         return type(self)(self._owner, self._buffer, view)

@@ -1,33 +1,20 @@
-"""Conversions, and functions of elements and of rows."""
+"""Conversions, and functions of rows."""
 
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike
 
 from gemmd import _dtypes
-from gemmd._graph.array import Array
-from gemmd._graph.choices import choose, wire_values
 from gemmd._graph.host import as_numpy
 from gemmd._graph.layouts import MatrixLayout, packed_shape
-from gemmd._graph.operands import Destination, Operand, as_plain, dtype_of, in_batch, result_type
+from gemmd._graph.operands import Destination, Operand, as_plain, dtype_of, result_type
 from gemmd._graph.recorder import Recorder
 from gemmd._graph.value import OUTPUT, Slot
-from gemmd._graph.view import OPEN, View, broadcast
+from gemmd._graph.view import OPEN, View
 from gemmd._ops.base import OperationsBase, R, replayable
-from gemmd._ops.products import Activation
 from gemmd.v1 import program_pb2
-
-_ACTIVATIONS: dict[Activation, program_pb2.Function] = wire_values(Activation, program_pb2.Function)
-_KEEP_INTEGERS = (
-    program_pb2.FUNCTION_ADD,
-    program_pb2.FUNCTION_SUBTRACT,
-    program_pb2.FUNCTION_MULTIPLY,
-    program_pb2.FUNCTION_RELU,
-)
-_NUMBERS = (bool, int, float, complex)
 
 
 class Functions(OperationsBase[R]):
@@ -48,7 +35,7 @@ class Functions(OperationsBase[R]):
         source = as_plain("x", x)
         target = _dtypes.native((source if out is None else out).dtype if dtype is None else dtype)
         recorder = self._begin()
-        value = recorder.convert(source, View.whole(target, source.shape), keep, out)
+        value = recorder.convert(recorder.apart(source, out), target, keep, out)
         return self._end(recorder, [value])[0]
 
     def pack(
@@ -99,51 +86,6 @@ class Functions(OperationsBase[R]):
         layout._fill(op.input)
         slot = Slot(op.output, OUTPUT, View.whole(_dtypes.native(target), shape), keep, out)
         return self._end(recorder, recorder.add(op, slot))[0]
-
-    @replayable
-    def add(
-        self, x: Operand, y: Operand, *, keep: bool = False, out: Destination | None = None
-    ) -> R:
-        """`x + y`, with NumPy's broadcasting. `out` may be `x` or `y`."""
-        return self._elementwise(program_pb2.FUNCTION_ADD, (x, y), keep, out)
-
-    @replayable
-    def subtract(
-        self, x: Operand, y: Operand, *, keep: bool = False, out: Destination | None = None
-    ) -> R:
-        """`x - y`, as in `add`."""
-        return self._elementwise(program_pb2.FUNCTION_SUBTRACT, (x, y), keep, out)
-
-    @replayable
-    def multiply(
-        self, x: Operand, y: Operand, *, keep: bool = False, out: Destination | None = None
-    ) -> R:
-        """`x * y`, as in `add`."""
-        return self._elementwise(program_pb2.FUNCTION_MULTIPLY, (x, y), keep, out)
-
-    @replayable
-    def divide(
-        self, x: Operand, y: Operand, *, keep: bool = False, out: Destination | None = None
-    ) -> R:
-        """`x / y`, as in `add`."""
-        return self._elementwise(program_pb2.FUNCTION_DIVIDE, (x, y), keep, out)
-
-    @replayable
-    def sqrt(self, x: Operand, *, keep: bool = False, out: Destination | None = None) -> R:
-        """The square root of each element."""
-        return self._elementwise(program_pb2.FUNCTION_SQRT, (x,), keep, out)
-
-    @replayable
-    def activate(
-        self,
-        x: Operand,
-        activation: Activation,
-        *,
-        keep: bool = False,
-        out: Destination | None = None,
-    ) -> R:
-        """One of `gemm`'s activations, of each element."""
-        return self._elementwise(choose("activation", _ACTIVATIONS, activation), (x,), keep, out)
 
     @replayable
     def rms_norm(
@@ -225,42 +167,6 @@ class Functions(OperationsBase[R]):
         )
         first, second = self._end(recorder, values)
         return first, second
-
-    def _elementwise(
-        self,
-        function: program_pb2.Function,
-        arguments: tuple[Operand, ...],
-        keep: bool,
-        out: Destination | None,
-    ) -> R:
-        tensors, dtype = _promoted(arguments, keeps_integers=function in _KEEP_INTEGERS)
-        shape = broadcast(*(tensor.shape for tensor in tensors))
-        view = View.whole(result_type(dtype, None, out), shape)
-        recorder = self._begin()
-        op = program_pb2.ElementwiseOp(function=function)
-        for name, tensor in zip("xy", tensors, strict=False):
-            recorder.place(in_batch(name, tensor, view.batch), getattr(op, name))
-        slot = Slot(op.output, OUTPUT, view, keep, out)
-        return self._end(recorder, recorder.add(op, slot))[0]
-
-
-def _promoted(
-    arguments: tuple[Operand, ...], keeps_integers: bool
-) -> tuple[list[NDArray[Any] | Array], _dtypes.DType]:
-    """The arguments as arrays, and the result's type, in which Python numbers have no say."""
-    tensors = [as_plain(name, value) for name, value in zip("xy", arguments, strict=False)]
-    numbers = [index for index, value in enumerate(arguments) if type(value) in _NUMBERS]
-    if len(numbers) == 1 and len(tensors) == 2:
-        (index,) = numbers
-        dtype = _dtypes.with_number(dtype_of(tensors[1 - index]), np.asarray(tensors[index]).item())
-    else:
-        dtype = _dtypes.promote(dtype_of(tensors[0]), dtype_of(tensors[-1]))
-    if _dtypes.is_integer(dtype) and not keeps_integers:
-        dtype = _dtypes.F64
-    for index in numbers:  # The server computes narrower floats in float32.
-        carrier = dtype if _dtypes.is_integer(dtype) else _dtypes.promote(dtype, _dtypes.F32)
-        tensors[index] = np.array(arguments[index], carrier)
-    return tensors, dtype
 
 
 def _norm_op(

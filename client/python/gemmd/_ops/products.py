@@ -5,7 +5,6 @@ import operator
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from gemmd import _dtypes
@@ -18,6 +17,7 @@ from gemmd._graph.operands import (
     as_matrix,
     as_plain,
     as_tensor,
+    broadcast_to,
     dtype_of,
     in_batch,
     is_quantized,
@@ -74,6 +74,10 @@ class Products(OperationsBase[R]):
         request = _request_for(product)
         request.precision = choose("precision", PRECISIONS, precision)
         product.place(recorder, request)
+        if dtype == _dtypes.BOOL:  # No product is written as that, so it is counted first.
+            counted = _dtypes.promote(_numpy_type(product.a, product.b), _dtypes.I32)
+            (counts,) = recorder.add(request, Slot(request.output, _D, product.result(counted)))
+            return self._end(recorder, [recorder.convert(counts, dtype, keep, out)])[0]
         slot = Slot(request.output, _D, product.result(dtype), keep, out)
         return self._end(recorder, recorder.add(request, slot))[0]
 
@@ -101,7 +105,7 @@ class Products(OperationsBase[R]):
         Args:
             a: The left operand.
             b: The right operand.
-            c: The addend, in the result's shape.
+            c: The addend, which is broadcast to the result's shape.
             alpha: A number, or an array of one element, which may be on the server.
             beta: Likewise. The default is 1 with `c`, else 0.
             bias: A vector or row that is added to every row, or a column added to every column.
@@ -207,25 +211,28 @@ class _Product:
             raise ValueError(f"gemm_array takes matrices, not shapes {a_shape} and {b_shape}")
         batch = broadcast(a_shape[:-2], b_shape[:-2])
         shape = batch + a_shape[-2:-1] + b_shape[1:][-1:]
-        a, b = in_batch("a", a, batch), in_batch("b", b, batch)
+        a, b = in_batch(a, batch), in_batch(b, batch)
         return (
             _Product(b, a.mT, batch, shape) if len(b_shape) == 1 else _Product(a, b, batch, shape)
         )
 
+    @property
+    def stored(self) -> Shape:
+        return (*self.batch, self.a.shape[-2], self.b.shape[-1])
+
     def result(self, dtype: _dtypes.DType, quantized: bool = False) -> View:
-        rows, cols = self.a.shape[-2], self.b.shape[-1]
-        return View(dtype, self.shape, self.batch, rows, cols, (rows, cols), quantized)
+        view = View.whole(dtype, self.stored, quantized)
+        return view if quantized and self.batch else view.seen_as(self.shape)
 
     def place(self, recorder: Recorder, request: _Single) -> None:
         request.transpose_a = recorder.place_as_stored(self.a, request.a)
         request.transpose_b = recorder.place_as_stored(self.b, request.b)
 
-    def addend(self, c: Tensor) -> Tensor:
+    def addend(self, recorder: Recorder, c: Tensor) -> Tensor:
         """`c` as the server's batch of matrices."""
-        if isinstance(c, np.ndarray):
-            matrices = (*self.batch, self.a.shape[-2], self.b.shape[-1])
-            return np.broadcast_to(c, self.shape).reshape(matrices)
-        return in_batch("c", c, self.batch)
+        if isinstance(c, Array) and self.shape == self.stored and c.shape[-2:] == self.shape[-2:]:
+            return in_batch(c, self.batch)
+        return recorder.reshape(broadcast_to(c, self.shape), self.stored)
 
 
 @dataclasses.dataclass(slots=True)
@@ -269,9 +276,9 @@ class _Settings:
         if c is not None:
             addend = as_plain("c", c)
             dtype = _dtypes.result_with_addend(dtype, dtype_of(addend))
-            recorder.place(product.addend(addend), problem.c)
+            recorder.place(product.addend(recorder, addend), problem.c)
         if bias is not None:
-            recorder.place(in_batch("bias", as_plain("bias", bias), product.batch), problem.bias)
+            recorder.place(in_batch(as_plain("bias", bias), product.batch), problem.bias)
 
         dtype = result_type(self.element_type or dtype, self.out_dtype, out)
         view = product.result(dtype, quantized=self.quantize is not None)

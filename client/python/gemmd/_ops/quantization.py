@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from gemmd import _dtypes
+from gemmd._graph.array import Array
 from gemmd._graph.operands import (
     Destination,
     Operand,
@@ -106,12 +107,19 @@ class Quantizing(OperationsBase[R]):
         tensor = as_tensor(q)
         if not is_quantized(tensor):
             raise TypeError("q is not quantized")
-        view = View.whole(result_type(_dtypes.F32, out_dtype, out), tensor.shape)
-        if transpose_of(tensor):  # Decode it as it is stored, and view the result the same way.
-            tensor = as_matrix(tensor).mT
-            view = View.whole(view.dtype, tensor.shape).swapped()._replace(shape=view.shape)
+        dtype = result_type(_dtypes.F32, out_dtype, out)
+        view = View.whole(dtype, tensor.shape)
         recorder = self._begin()
         op = program_pb2.DequantizeOp()
+        if isinstance(tensor, Array) and not tensor._view.window:  # Only values have such views.
+            base = tensor._viewed(tensor._view.base())
+            recorder.place(base, op.input)
+            (values,) = recorder.add(op, Slot(op.output, OUTPUT, View.whole(dtype, base.shape)))
+            part = values._viewed(tensor._view._replace(dtype=dtype, quantized=False))
+            return self._end(recorder, [recorder.convert(part, dtype, keep, out)])[0]
+        if transpose_of(tensor):  # Decode it as it is stored, and view the result the same way.
+            tensor = as_matrix(tensor).mT
+            view = View.whole(dtype, tensor.shape).swapped().seen_as(view.shape)
         recorder.place(tensor, op.input)
         slot = Slot(op.output, OUTPUT, view, keep, out)
         return self._end(recorder, recorder.add(op, slot))[0]
@@ -142,4 +150,4 @@ def amax_slot(output: matrix_pb2.Output, batch: Shape, out: Destination) -> Slot
     """`out` may have any shape with one element for each member of the batch."""
     if out.size != np.prod(batch):
         raise ValueError(f"amax_out has shape {out.shape}; it needs one element for each matrix")
-    return Slot(output, _AMAX, View(_dtypes.F32, out.shape, batch, 1, 1, (1, 1)), out=out)
+    return Slot(output, _AMAX, View.whole(_dtypes.F32, (*batch, 1, 1)).seen_as(out.shape), out=out)

@@ -179,7 +179,7 @@ class _Rearrangement:
             scales = as_plain("scales", array)
             tensor = self.request.tensors.add(rows=rows, cols=cols)
             if scales.ndim == 1 and isinstance(scales, np.ndarray):
-                recorder.place(scales, tensor.scales)
+                recorder.place_array(scales, tensor.scales)
                 tensor.scales.rows = tensor.scales.cols = 0  # Transformer Engine's exact array.
             else:
                 recorder.place(scales_for_wire(scales, self.source), tensor.scales)
