@@ -204,7 +204,7 @@ class Client(Operations[Any]):
             return _matmul(
                 self, left, right, precision=precision, out_dtype=out_dtype, keep=keep, out=out
             )
-        if stays:
+        if keep or isinstance(out, RemoteArray):
             raise TypeError(f"the server cannot hold a {dtype} result; pass out_dtype")
         result = _matmul(self, left, right, out_dtype=carrier).astype(dtype)
         if out is None:

@@ -52,7 +52,9 @@ WIDENED = frozenset(np.dtype(order + code) for order in "<>" for code in ("?", "
 
 
 def native(dtype: DTypeLike) -> DType:
-    """`dtype` in this machine's byte order."""
+    """`dtype` in this machine's byte order. It may be PyTorch's, as that of a layer's weight is."""
+    if type(dtype).__module__ == "torch":
+        dtype = str(dtype).removeprefix("torch.")
     result = np.dtype(dtype)
     return result if result.isnative else result.newbyteorder()
 

@@ -38,12 +38,14 @@ def test_shapes_follow_numpy(gpu, ints, left, right):
     assert_same(gpu.futures.matmul(a, b).result(), a @ b)
 
 
-@pytest.mark.parametrize(("left", "right"), SHAPES)
+@pytest.mark.parametrize(("left", "right"), SHAPES + PARTLY_BROADCAST)
 def test_shapes_follow_numpy_on_the_server(gpu, ints, left, right):
     a, b = ints(*left), ints(*right)
     product = gpu.put(a) @ gpu.put(b)
     assert product.shape == (a @ b).shape
     assert_same(product.numpy(), np.asarray(a @ b))
+    assert_same((product + 1).numpy(), np.asarray(a @ b + 1))
+    assert_same((gpu.put(a > 0) @ (b > 1)).numpy(), np.asarray((a > 0) @ (b > 1)))
 
 
 def test_types_follow_numpy(gpu, ints):
@@ -128,7 +130,7 @@ def test_result_is_writable_and_out_is_filled(gpu, ints):
         (2.0, np.ones((1, 1)), {}, ValueError, r"shape \(\)"),
         (np.ones((2, 1, 1)), np.ones((3, 1, 1)), {}, ValueError, "broadcast"),
         ([["x"]], [["y"]], {}, TypeError, "no element type"),
-        ([[True]], [[True]], {"keep": True}, TypeError, "cannot hold a bool"),
+        (np.uint16([[1]]), np.uint16([[1]]), {"keep": True}, TypeError, "cannot hold a uint16"),
         ([[1.0]], [[1.0]], {"out": np.ones((2, 2))}, ValueError, r"out is .*\(2, 2\)"),
         ([[0.5]], [[1.0]], {"out": np.ones((1, 1), int)}, TypeError, "cannot hold"),
         ([[1.0]], [[1.0]], {"precision": "fast"}, ValueError, "'full', 'tf32'"),

@@ -6,7 +6,8 @@ import warnings
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.sparse import linalg
 
 import gemmd
 from gemmd._graph import downloads
@@ -17,13 +18,22 @@ def assert_same(actual, expected):
     assert_array_equal(actual, expected, strict=True)
 
 
-@pytest.mark.parametrize("name", ["eq", "ne", "lt", "le", "gt", "ge"])
-def test_comparisons(gpu, ints, name):
-    compare, x, y = getattr(operator, name), ints(3, 4), ints(4)
-    assert_same(compare(gpu.put(x), 1), compare(x, 1))
-    assert_same(compare(gpu.put(x)[0, 0], 1), compare(x[0, 0], 1))
-    assert_same(compare(gpu.put(x), gpu.put(y)), compare(x, y))
-    assert_same(compare(y, gpu.put(x)), compare(y, x))
+def test_a_comparison_stays_on_the_server_and_has_numpys_truth(gpu):
+    x = gpu.put([1, 3])
+    assert_same((x == 3).numpy(), np.array([False, True]))
+    assert (bool(x[1] == 3), bool((x == 3).all()), operator.eq(x, None)) == (True, False, False)
+    assert (gpu.put(np.uint8([0, 255])) > -1).all()
+    assert gpu.put(np.float16(0.1)) == 0.1
+    with pytest.raises(ValueError, match="ambiguous"):
+        bool(x == 3)
+
+
+def test_one_element_is_a_number(gpu):
+    x = gpu.put([[1, 5], [2, 3]])
+    assert (x.item(1), x.item(1, 0), x.max().item(), int(x.sum())) == (5, 2, 5, 11)
+    assert ("abc"[x.argmax()], f"{x.mean():.1f}", x.tolist()) == ("b", "2.8", [[1, 5], [2, 3]])
+    with pytest.raises(ValueError, match="not one number"):
+        x.item()
 
 
 def test_membership_and_hashing(gpu):
@@ -31,7 +41,7 @@ def test_membership_and_hashing(gpu):
     assert (3 in x, 5 in x) == (True, False)
     assert {x: "kept"}[x] == "kept"
     with pytest.raises(TypeError, match="no elements yet"):
-        _ = gpu.program().add(x, 1) == 3
+        bool(gpu.program().add(x, 1)[0, 0] == 3)
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, gemmd.RemoteArray.copy])
@@ -167,17 +177,14 @@ def test_numpys_products_run_on_the_server(proxy, ints, function, left, right):
 @pytest.mark.parametrize(
     "function",
     [
-        np.mean,
-        np.transpose,
-        lambda x: np.dot(x, 2),
+        np.sort,
+        np.diagonal,
+        np.arctan,
+        lambda x: x.max(initial=9),
         lambda x: np.dot(x, x, out=np.empty((3, 3), np.float32)),
-        lambda x: np.vdot(x, x),
-        lambda x: np.tensordot(x, x),
-        lambda x: np.einsum("ij,ij->i", x, x),
         lambda x: np.einsum("ii,ij->j", x, x),
-        lambda x: np.einsum("ij,jk->i", x, x),
-        lambda x: np.concatenate([x, x]),
-        lambda x: np.median(x) + np.shape(x)[0],
+        lambda x: np.linalg.norm(x, 2),
+        lambda x: np.median(x) + np.shape(x)[0] + np.zeros_like(x),
     ],
 )
 def test_other_functions_download_an_array_once(proxy, ints, function):
@@ -187,13 +194,50 @@ def test_other_functions_download_an_array_once(proxy, ints, function):
         assert proxy.calls["Execute"] == 1
 
 
-def test_ufuncs_that_are_operators_stay_on_the_server(gpu, ints):
+def test_a_write_reaches_the_server_or_is_refused(gpu, ints):
     a = ints(3, 3)
     result = np.subtract(a, np.matmul(gpu.put(a), a))
     assert_same(result.numpy(), a - a @ a)
-    for writes_a_copy in (lambda: np.copyto(result, a), lambda: np.add(a, a, out=result)):
-        with pytest.raises(TypeError):
+    for ufunc in (np.add, np.hypot):
+        assert ufunc(a, a[0], out=result) is result
+        assert_same(result.numpy(), ufunc(a, a[0]))
+    for writes_a_copy in (
+        lambda: np.copyto(result, a),
+        lambda: np.fill_diagonal(result, 0),
+        lambda: np.dot(a, a, out=result),
+        lambda: np.add.at(result, 0, 1),
+    ):
+        with pytest.raises(TypeError, match="on the server"):
             writes_a_copy()
+    with pytest.raises(ValueError, match="broadcast view"):
+        result[0].broadcast_to((3, 3))[...] = a
+    with pytest.raises(TypeError, match="cannot be changed"):
+        gpu.program().convert(result)[0] = 1
+
+
+def test_an_older_server_gets_no_view_and_numpy_still_works(gpu, ints):
+    a = ints(4, 4)
+    x = gpu.put(a)
+    gpu._session.fleet.limits.max_tenant_programs = 0  # As release 0.1.0 leaves it.
+    for needs_more in (lambda: gpu.add(x[::2], 1), lambda: gpu.add(a[:2], 1, out=x[::2])):
+        with pytest.raises(gemmd.Error, match=r"0\.2\.0"):
+            needs_more()
+    assert_same(np.mean(x), np.mean(a))
+    assert_same((-x.T).numpy(), -a.T)
+    assert_same((gpu.put(a.reshape(2, 2, 4)) @ x[0]).numpy(), a.reshape(2, 2, 4) @ a[0])
+
+
+def test_scipys_solvers_take_an_array_as_it_is(gpu, normal, monkeypatch):
+    tall = normal(30, 12).astype(float)
+    square, b = tall.T @ tall, np.arange(12.0)
+    remote = gpu.put(square)
+    monkeypatch.delattr(gemmd.RemoteArray, "numpy")
+    assert_allclose(linalg.cg(remote, b, rtol=1e-10)[0], np.linalg.solve(square, b), atol=1e-7)
+    assert_allclose(linalg.eigsh(remote, 2)[0], np.linalg.eigvalsh(square)[-2:])
+    for matrix in (tall, tall.T, tall + 1j * tall[::-1]):
+        u, s, vh = linalg.svds(gpu.put(matrix), 2)
+        assert_allclose(np.sort(s), np.linalg.svd(matrix)[1][1::-1])
+        assert_allclose(matrix @ vh.conj().T, u * s, atol=1e-7)
 
 
 def test_a_large_download_warns_once_and_names_its_cause(gpu, monkeypatch):
@@ -202,6 +246,6 @@ def test_a_large_download_warns_once_and_names_its_cause(gpu, monkeypatch):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):
-            np.asarray(large), np.mean(large[:9]), np.allclose(large, 0), large == 0
-    assert [str(one.message).split()[0] for one in caught] == ["numpy.allclose", "`==`"]
+            np.asarray(large), np.mean(large), np.allclose(large, 0), large == 0, np.flip(large)
+    assert [str(one.message).split()[0] for one in caught] == ["numpy.allclose", "numpy.flip"]
     assert {(one.category, one.filename) for one in caught} == {(gemmd.DownloadWarning, __file__)}

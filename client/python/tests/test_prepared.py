@@ -65,6 +65,16 @@ def test_a_program_is_sent_once_and_takes_any_number_of_rows(proxy, ints):
         lambda x, v: v @ v,
         lambda x, v: x @ np.ones(4, np.float32) - v,
         lambda x, v: x * v[:, None],
+        lambda x, v: x.sum(1) + v,
+        lambda x, v: x.T.sum(1) - x.sum(),
+        lambda x, v: x.reshape(-1, 2, 2)[:, 1].T,
+        lambda x, v: (x.reshape(-1, 2, 2).mT + 1).reshape(-1),
+        lambda x, v: x[:, ::-2] * 2,
+        lambda x, v: x[:, [3, 0]],
+        lambda x, v: np.concatenate([x, x])[:, 1::2],
+        lambda x, v: np.where(v > 0, x.max(1), 0),
+        lambda x, v: np.arange(4) == x.argmin(1)[:, None],
+        lambda x, v: np.einsum("ij,i->j", x, v),
     ],
 )
 def test_open_lengths_follow_numpy(gpu, ints, function):
@@ -99,6 +109,7 @@ def test_an_input_may_lie_anywhere_and_in_any_order(gpu, ints):
         shared,
         gpu.put(x),
         gpu.put(x.T.copy()).T,
+        gpu.put(x[::-1].ravel()).reshape(6, 4)[::-1],
         gpu.put(np.pad(x, 1))[1:-1, 1:-1],
     ):
         for result in both_ways(product, argument):
@@ -271,8 +282,11 @@ def test_a_wrong_argument_is_refused_with_what_would_do(gpu, inputs, error, text
     [
         (lambda program, x: program.input((3, None), "f4"), ValueError, "only the number of rows"),
         (lambda program, x: program.input((-1, 3), "f4"), ValueError, "negative"),
-        (lambda program, x: program.input(3, bool), TypeError, "no element type"),
+        (lambda program, x: program.input(3, "u2"), TypeError, "no element type"),
         (lambda program, x: x[1:], IndexError, "open length"),
+        (lambda program, x: x.reshape(-1, 8), ValueError, "cannot reshape"),
+        (lambda program, x: (x @ x.T)[None, :, None] + 1, ValueError, "cannot follow"),
+        (lambda program, x: x[x > 0], TypeError, "numpy.where"),
         (lambda program, x: len(x), TypeError, "not known until a call"),
         (lambda program, x: x + np.ones((2, 4)), ValueError, r"\(None, 4\) and \(2, 4\)"),
         (lambda program, x: program.run(x + 1), ValueError, "prepare"),

@@ -21,6 +21,9 @@ VIEWS = [
     lambda x: x[:, 1][:, None],
     lambda x: x[1][None],
     lambda x: x[4:2],
+    lambda x: x[::2, 1::3],
+    lambda x: x[::-1, 4:0:-2].T,
+    lambda x: x[1:].T[None, :, None],
 ]
 
 
@@ -86,14 +89,16 @@ def test_batches_are_sliced_within_their_matrices(gpu, ints):
 @pytest.mark.parametrize(
     ("shape", "index", "text"),
     [
-        ((4, 4), np.s_[::2], "step of 1"),
         ((4, 4), 4, "out of bounds"),
-        ((4, 4), [0, 1], "only integers"),
+        ((4, 4), [0, -5], "out of bounds"),
+        ((4, 4), ([0], [4]), "out of bounds"),
+        ((4, 4), ([0, 1], [0, 1, 2]), "broadcast"),
+        ((4, 4), [True, False], "does not match"),
+        ((4, 4), [0.5], "only integers"),
         ((4, 4), (0, 0, 0), "too many"),
-        ((2, 4, 4), 0, "last two axes"),
     ],
 )
-def test_what_a_window_cannot_express_is_refused(gpu, shape, index, text):
+def test_a_wrong_index_is_refused(gpu, shape, index, text):
     with pytest.raises(IndexError, match=text):
         gpu.zeros(shape)[index]
 

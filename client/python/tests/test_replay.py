@@ -34,6 +34,9 @@ def until_replayed(proxy, call):
             lambda a, b, bias: np.maximum(2 * a @ b + bias, 0),
         ),
         ([(3, 4)], lambda gpu, x: gpu.multiply(x, 0.5, keep=True).numpy(), lambda x: x / 2),
+        ([(2, 2), (2,)], lambda gpu, a, c: gpu.gemm(a, a, c), lambda a, c: a @ a + c),
+        ([(2, 3, 4)], lambda gpu, x: gpu.reduce("sum", x, 0), lambda x: x.sum(0)),
+        ([(3, 4), (4,)], lambda gpu, x, y: gpu.apply("less", x, y), np.less),
         ([(9,)], lambda gpu, x: gpu.top_k(x, 2)[0], lambda x: np.sort(x)[:-3:-1]),
     ],
 )
@@ -76,8 +79,7 @@ def test_signatures_that_python_takes_for_equal_are_told_apart(gpu, proxy, ints)
 def test_what_a_program_would_do_differently_is_not_replayed(gpu, proxy, ints):
     total = gpu.zeros((2, 2), np.float32)
     for count in range(1, 41):
-        a, row, out = ints(2, 2), ints(2), np.zeros((2, 2), np.float32)
-        assert_array_equal(gpu.gemm(a, a, row), a @ a + row)
+        a, out = ints(2, 2), np.zeros((2, 2), np.float32)
         assert_array_equal(gpu.gemm(a, a, alpha=np.array([count])), count * a @ a)
         assert_array_equal(gpu.with_options(reproducible=True).matmul(a, a), a @ a)
         assert gpu.matmul(a, a, out=out) is out

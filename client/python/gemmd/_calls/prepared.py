@@ -92,11 +92,6 @@ class Prepared:
 
     def __init__(self, recording: Recording, values: Sequence[Value]) -> None:
         self._inputs = [slot.view for slot in recording.inputs]
-        # Only an op can return something, so an input that is asked for is copied by one.
-        values = [
-            recording.convert(value) if recording.slot_of(value) in recording.inputs else value
-            for value in values
-        ]
         self._results = Results(recording, values)
         self._variants = _Variants(recording, self._results.fetched)
         self._footprint = recording.footprint.copy()

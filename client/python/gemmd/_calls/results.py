@@ -39,7 +39,8 @@ class Results:
     """
 
     def __init__(self, recorder: Recorder, values: Sequence[Value]) -> None:
-        self._wanted = [_Wanted(recorder.slot_of(one), one._view, one._out) for one in values]
+        fetchable = map(recorder.fetchable, values)
+        self._wanted = [_Wanted(one._slot, one._view, one._out) for one in fetchable]
         asked_for = {wanted.slot for wanted in self._wanted if wanted.out is None}
         if any(slot.written for slot in asked_for):
             raise ValueError("a view of a result that went to `out` cannot be fetched; read `out`")

@@ -1,18 +1,21 @@
-"""What all arrays on the server share: views and operators."""
+"""What all arrays on the server share: views, operators and NumPy's methods."""
 
 import abc
 import math
 import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import DTypeLike
 
-from gemmd._dtypes import TO_WIRE, DType
-from gemmd._graph import downloads, numpy_products
+from gemmd._dtypes import DType
+from gemmd._graph.numpy_api import dispatch, indexing
+from gemmd._graph.numpy_api.base import is_numeric
 from gemmd._graph.view import OPEN, Shape, View
+
+_Array = TypeVar("_Array", bound="Array")
 
 
 class Operators(Protocol):
@@ -20,35 +23,32 @@ class Operators(Protocol):
 
     def matmul(self, a: Any, b: Any, /, *, keep: bool = ..., out: Any = ...) -> Any: ...
 
-    def add(self, x: Any, y: Any, /, *, keep: bool = ..., out: Any = ...) -> Any: ...
-
-    def subtract(self, x: Any, y: Any, /, *, keep: bool = ..., out: Any = ...) -> Any: ...
-
-    def multiply(self, x: Any, y: Any, /, *, keep: bool = ..., out: Any = ...) -> Any: ...
-
-    def divide(self, x: Any, y: Any, /, *, keep: bool = ..., out: Any = ...) -> Any: ...
-
     def convert(self, x: Any, dtype: Any = ..., /, *, keep: bool = ..., out: Any = ...) -> Any: ...
 
 
-# The ufuncs that are operators, by the name that those have in Python, and in reflection.
-_OPERATORS = {
-    np.matmul: ("__matmul__", "__rmatmul__"),
-    np.add: ("__add__", "__radd__"),
-    np.subtract: ("__sub__", "__rsub__"),
-    np.multiply: ("__mul__", "__rmul__"),
-    np.divide: ("__truediv__", "__rtruediv__"),
-    np.equal: ("__eq__", "__eq__"),
-    np.not_equal: ("__ne__", "__ne__"),
-    np.less: ("__lt__", "__gt__"),
-    np.less_equal: ("__le__", "__ge__"),
-    np.greater: ("__gt__", "__lt__"),
-    np.greater_equal: ("__ge__", "__le__"),
-}
+def _unary(ufunc: np.ufunc) -> Callable[[_Array], _Array]:
+    return lambda self: dispatch.call_ufunc(ufunc, "__call__", (self,), {})
+
+
+def _binary(ufunc: np.ufunc) -> Callable[[_Array, object], _Array]:
+    return lambda self, other: dispatch.call_ufunc(ufunc, "__call__", (self, other), {})
+
+
+def _reflected(ufunc: np.ufunc) -> Callable[[_Array, object], _Array]:
+    return lambda self, other: dispatch.call_ufunc(ufunc, "__call__", (other, self), {})
+
+
+def _method(function: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: "Array", *arguments: Any, **settings: Any) -> Any:
+        return dispatch.call_function(function, (self, *arguments), settings, keep=True)
+
+    method.__name__ = function.__name__
+    method.__doc__ = f"`numpy.{function.__name__}` of this array, as an array on the server."
+    return method
 
 
 class Array(abc.ABC):
-    """What `RemoteArray` and `Value` share. Transposes and slices are views; they copy nothing."""
+    """What `RemoteArray` and `Value` share. It behaves as a NumPy array does, views included."""
 
     __hash__ = object.__hash__  # Although `==` compares elements.
 
@@ -140,16 +140,43 @@ class Array(abc.ABC):
             return self
         return self._viewed(self._view._replace(conjugated=not self._view.conjugated))
 
-    def astype(self, dtype: DTypeLike) -> Self:
+    def astype(self, dtype: DTypeLike, *, copy: bool = True) -> Self:
         """A copy on the server, in another type. See `Client.convert`."""
+        if not copy and self.dtype == dtype:
+            return self
         result: Self = self._owner.convert(self, dtype, keep=self._resident)
         return result
 
-    def __getitem__(self, index: Any) -> Self:
-        keys = index if isinstance(index, tuple) else (index,)
-        if any(isinstance(key, bool | list | np.ndarray | Array) for key in keys):
-            raise IndexError("an array on the server takes only integers, slices, ... and None")
-        return self._viewed(self._view.indexed(keys))
+    def copy(self) -> Self:
+        """A new array on the server with the same values."""
+        return self.astype(self.dtype)
+
+    def flatten(self) -> Self:
+        """A copy with one axis."""
+        packed = self._view.reshaped((-1,)) is not None
+        return self.ravel().copy() if packed else self.ravel()
+
+    sum, prod, mean, cumsum = (
+        _method(np.sum),
+        _method(np.prod),
+        _method(np.mean),
+        _method(np.cumsum),
+    )
+    max, min = _method(np.max), _method(np.min)
+    argmax, argmin = _method(np.argmax), _method(np.argmin)
+    any, all = _method(np.any), _method(np.all)
+    var, std = _method(np.var), _method(np.std)
+    clip, round = _method(np.clip), _method(np.round)
+    take, dot = _method(np.take), _method(np.dot)
+
+    def __getitem__(self, index: object) -> Self:
+        keys = indexing.keys_of(index)
+        if indexing.is_basic(keys):
+            return self._viewed(self._view.indexed(keys))
+        taken: Self = dispatch.evaluate(
+            lambda steps: indexing.take(steps, self, keys), (self, keys)
+        )
+        return taken
 
     def __len__(self) -> int:
         if not self.shape:
@@ -159,68 +186,33 @@ class Array(abc.ABC):
     def __iter__(self) -> Iterator[Self]:
         return (self[index] for index in range(len(self)))
 
-    def __bool__(self) -> bool:
-        raise TypeError("an array on the server has no truth value; fetch it first")
-
-    def __matmul__(self, other: object) -> Self:
-        return self._combine(self._owner.matmul, self, other)
-
-    def __rmatmul__(self, other: object) -> Self:
-        return self._combine(self._owner.matmul, other, self)
-
-    def __add__(self, other: object) -> Self:
-        return self._combine(self._owner.add, self, other)
-
-    def __radd__(self, other: object) -> Self:
-        return self._combine(self._owner.add, other, self)
-
-    def __sub__(self, other: object) -> Self:
-        return self._combine(self._owner.subtract, self, other)
-
-    def __rsub__(self, other: object) -> Self:
-        return self._combine(self._owner.subtract, other, self)
-
-    def __mul__(self, other: object) -> Self:
-        return self._combine(self._owner.multiply, self, other)
-
-    def __rmul__(self, other: object) -> Self:
-        return self._combine(self._owner.multiply, other, self)
-
-    def __truediv__(self, other: object) -> Self:
-        return self._combine(self._owner.divide, self, other)
-
-    def __rtruediv__(self, other: object) -> Self:
-        return self._combine(self._owner.divide, other, self)
-
-    def __neg__(self) -> Self:
-        return self * -1
+    __neg__, __pos__ = _unary(np.negative), _unary(np.positive)
+    __abs__, __invert__ = _unary(np.absolute), _unary(np.invert)
+    __matmul__, __rmatmul__ = _binary(np.matmul), _reflected(np.matmul)
+    __add__, __radd__ = _binary(np.add), _reflected(np.add)
+    __sub__, __rsub__ = _binary(np.subtract), _reflected(np.subtract)
+    __mul__, __rmul__ = _binary(np.multiply), _reflected(np.multiply)
+    __truediv__, __rtruediv__ = _binary(np.divide), _reflected(np.divide)
+    __floordiv__, __rfloordiv__ = _binary(np.floor_divide), _reflected(np.floor_divide)
+    __mod__, __rmod__ = _binary(np.remainder), _reflected(np.remainder)
+    __pow__, __rpow__ = _binary(np.power), _reflected(np.power)
+    __and__, __rand__ = _binary(np.bitwise_and), _reflected(np.bitwise_and)
+    __or__, __ror__ = _binary(np.bitwise_or), _reflected(np.bitwise_or)
+    __xor__, __rxor__ = _binary(np.bitwise_xor), _reflected(np.bitwise_xor)
+    __lt__, __le__ = _binary(np.less), _binary(np.less_equal)
+    __gt__, __ge__ = _binary(np.greater), _binary(np.greater_equal)
 
     def __eq__(self, other: object) -> Any:
-        return self._compare("==", operator.eq, other)
+        return _binary(np.equal)(self, other) if is_numeric(other) else NotImplemented
 
     def __ne__(self, other: object) -> Any:
-        return self._compare("!=", operator.ne, other)
-
-    def __lt__(self, other: object) -> Any:
-        return self._compare("<", operator.lt, other)
-
-    def __le__(self, other: object) -> Any:
-        return self._compare("<=", operator.le, other)
-
-    def __gt__(self, other: object) -> Any:
-        return self._compare(">", operator.gt, other)
-
-    def __ge__(self, other: object) -> Any:
-        return self._compare(">=", operator.ge, other)
+        return _binary(np.not_equal)(self, other) if is_numeric(other) else NotImplemented
 
     def __contains__(self, other: object) -> bool:
-        return bool(self._compare("in", operator.contains, other))
+        return is_numeric(other) and bool(np.any(self == other))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **settings: Any) -> Any:
-        if ufunc not in _OPERATORS or method != "__call__" or settings:
-            return NotImplemented
-        reflected = inputs[0] is not self
-        return getattr(self, _OPERATORS[ufunc][reflected])(inputs[not reflected])
+        return dispatch.call_ufunc(ufunc, method, inputs, settings)
 
     def __array_function__(
         self,
@@ -229,20 +221,9 @@ class Array(abc.ABC):
         arguments: tuple[Any, ...],
         settings: dict[str, Any],
     ) -> Any:
-        """Products run on the server. NumPy computes anything else, and downloads what it reads."""
-        factors = numpy_products.factors(function, arguments, settings)
-        if factors and all(map(_is_operand, factors)):
-            arrays = [one for one in factors if isinstance(one, Array)]
-            return min(arrays, key=lambda one: one._resident)._owner.matmul(*factors)
-        others = tuple(kind for kind in types if not issubclass(kind, Array))
-        with downloads.caused_by(f"{function.__module__}.{function.__name__}"):
-            return np.empty(0).__array_function__(function, others, arguments, settings)
-
-    def _compare(self, symbol: str, compare: Callable[[Any, Any], Any], other: object) -> Any:
-        with downloads.caused_by(f"`{symbol}`"):
-            return compare(
-                np.asarray(self), np.asarray(other) if isinstance(other, Array) else other
-            )
+        if not all(issubclass(kind, Array | np.ndarray) for kind in types):
+            return NotImplemented
+        return dispatch.call_function(function, arguments, settings, keep=False)
 
     def _known(self, length: int) -> int:
         if length is OPEN:
@@ -253,20 +234,9 @@ class Array(abc.ABC):
     def _viewed(self, view: View) -> Self:
         """Another view of the same elements."""
 
-    def _combine(self, operation: Callable[..., Self], x: object, y: object) -> Self:
-        if self._resident and isinstance(y, Array) and not y._resident:
-            return NotImplemented  # type: ignore[no-any-return]  # The value's program records it.
-        return operation(x, y, keep=self._resident)
-
 
 def _unpacked(arguments: tuple[Any, ...]) -> Shape:
     """Integers that came as arguments of their own, or in one sequence."""
     if len(arguments) == 1 and arguments[0] is not OPEN and np.iterable(arguments[0]):
         arguments = tuple(arguments[0])
     return tuple([OPEN if one is OPEN else operator.index(one) for one in arguments])
-
-
-def _is_operand(factor: object) -> bool:
-    if isinstance(factor, Array):
-        return True
-    return type(factor) is np.ndarray and factor.dtype in TO_WIRE

@@ -41,11 +41,18 @@ def download(array: object, fetch: Callable[[], NDArray[Any]]) -> tuple[NDArray[
     if id(array) not in cause.copies:
         values = fetch()
         cause.copies[id(array)] = array, values  # Holding the array keeps its id from being reused.
-        if values.nbytes > _LARGE_BYTES and cause.name not in _warned_of:
-            _warned_of.add(cause.name)
-            message = (
-                f"{cause.name} does not run on the server, so {values.nbytes >> 20} MiB came down "
-                "for it; call .numpy() first if that is what you want"
-            )
-            warn(DownloadWarning(message))
+        advice = "does not run on the server", "call .numpy() first if that is what you want"
+        _warn_once(cause.name, values.nbytes, *advice)
     return cause.copies[id(array)][1], True
+
+
+def note_result(name: str, size: int) -> None:
+    """The function of that name ran on the server, and its result of `size` bytes was fetched."""
+    advice = "the array's methods and the client's operations can keep a result on the server"
+    _warn_once(name, size, "returns a NumPy array", advice)
+
+
+def _warn_once(name: str, size: int, reason: str, advice: str) -> None:
+    if size > _LARGE_BYTES and name not in _warned_of:
+        _warned_of.add(name)
+        warn(DownloadWarning(f"{name} {reason}, so {size >> 20} MiB came down for it; {advice}"))

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -10,6 +10,8 @@ from numpy.typing import ArrayLike, NDArray
 from gemmd import _dtypes
 from gemmd._graph.view import batch_count
 from gemmd.v1 import matrix_pb2
+
+_T = TypeVar("_T")
 
 # PyTorch and ml_dtypes have the same names for these, but no way to exchange them.
 _BY_TORCH_NAME = {f"torch.{dtype.name}": dtype for dtype in (_dtypes.BF16, *_dtypes.NARROW_FLOATS)}
@@ -37,6 +39,11 @@ def as_numpy(value: object) -> NDArray[Any]:
         hint = "; if it is sparse, pass its .toarray()" if hasattr(value, "toarray") else ""
         raise TypeError(f"a {_name_of(type(value))} is not an array that gemmd can read{hint}")
     return array
+
+
+def unwrapped(array: _T) -> _T:
+    """The `RemoteArray` behind the `weight` of an offloaded layer. Anything else is as it was."""
+    return getattr(array, "_remote_array", array)
 
 
 def check_plain(value: object) -> None:

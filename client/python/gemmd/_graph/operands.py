@@ -88,7 +88,7 @@ def broadcast_to(tensor: _Tensor, shape: Shape) -> _Tensor:
             "it must have all of the batch axes or none"
         )
     if isinstance(tensor, Array):
-        return tensor.broadcast_to(shape)  # type: ignore[return-value]
+        return tensor.broadcast_to(shape)
     if OPEN in shape:
         raise ValueError(f"cannot broadcast shape {tensor.shape} to {shape}")
     return np.broadcast_to(tensor, shape)  # type: ignore[return-value]

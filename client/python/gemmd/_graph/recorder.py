@@ -19,6 +19,7 @@ from gemmd._buffer import Buffer
 from gemmd._errors import make_error
 from gemmd._graph.array import Array, Operators
 from gemmd._graph.destinations import as_result, check_destination
+from gemmd._graph.host import unwrapped
 from gemmd._graph.operands import Destination, Plain, Tensor, dtype_of, is_quantized
 from gemmd._graph.quantized import Quantized, parts
 from gemmd._graph.remote_array import RemoteArray
@@ -44,6 +45,8 @@ _TRANSPOSES = {
     (False, True): gemm_pb2.TRANSPOSE_CONJUGATE,
 }
 _FEW_BYTES = 4096
+_LARGE_RESULT_BYTES = 64 << 10
+_MANY_ROWS = 64
 _NO_QUANTIZED_VIEW = (
     "a quantized array can only be transposed, or cut to a rectangle of each of its matrices; "
     "dequantize it first"
@@ -91,6 +94,7 @@ class Recorder(abc.ABC):
         self._limits = limits
         self._has_arrays = limits.max_tenant_programs > 0  # Both came with release 0.2.0.
         self._list_entries = 0
+        self._copies: dict[tuple[Slot, View], Slot] = {}
 
     @abc.abstractmethod
     def ask(self, request: Message, response_type: type[_Response]) -> _Response:
@@ -105,6 +109,7 @@ class Recorder(abc.ABC):
     def add(self, request: Message, *slots: Slot) -> list[Value]:
         """Appends an op, and returns its results."""
         for slot in slots:
+            slot.out = unwrapped(slot.out)
             check_destination(slot)
             if slot.typed:
                 slot.output.type = _dtypes.wire_type(slot.view.dtype)
@@ -139,6 +144,17 @@ class Recorder(abc.ABC):
         op.transpose = self.place_as_stored(source, op.input)
         return self.add(op, Slot(op.output, OUTPUT, view, keep, out))[0]
 
+    def fetchable(self, value: Value) -> Value:
+        """The same elements as the result of an op, and without much else that would come too."""
+        slot, view = self.slot_of(value), value._view
+        is_input = slot.step < 0
+        if not is_input and (view is slot.view or not self._is_worth_cutting(slot, view)):
+            return value
+        if (slot, view) not in self._copies:
+            self._copies[slot, view] = self.convert(value)._slot
+        copy = self._copies[slot, view]
+        return Value(value._owner, copy, copy.view, None)
+
     def in_type(self, tensor: Plain, dtype: _dtypes.DType) -> Plain:
         if dtype_of(tensor) == dtype:
             return tensor
@@ -161,6 +177,7 @@ class Recorder(abc.ABC):
 
         With `in_place`, the op can write exactly what it reads.
         """
+        out = unwrapped(out)
         if (
             isinstance(tensor, RemoteArray)
             and isinstance(out, RemoteArray)
@@ -256,7 +273,7 @@ class Recorder(abc.ABC):
     def _refer(self, buffer: Buffer, reference: matrix_pb2.BufferRef) -> None:
         buffer.refer(reference)
         self.operands.append(buffer)
-        if not buffer.name:
+        if not buffer.name or buffer.writable:
             self.footprint.ids[buffer.id] = None
 
     def _refer_to_array(self, array: RemoteArray, reference: matrix_pb2.BufferRef) -> None:
@@ -294,6 +311,13 @@ class Recorder(abc.ABC):
                 View.whole(own.dtype, own.shape).broadcast_to(array.shape).set_view(matrix.view)
                 array = own
         self.place_array(array, matrix)
+
+    def _is_worth_cutting(self, slot: Slot, view: View) -> bool:
+        if slot.keep or slot.out is not None or slot.packed_shape or not self._has_arrays:
+            return False
+        large = slot.size(open_rows=_MANY_ROWS) > _LARGE_RESULT_BYTES
+        plain = not view.quantized and view.dtype != _dtypes.E2M1
+        return large and plain and view.windowed and (view.window is not None or not view.is_open)
 
     def _count(self, op: Message) -> None:
         """Refuses the op that takes a program over a limit, while its caller is on the stack."""

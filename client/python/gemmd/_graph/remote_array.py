@@ -4,16 +4,19 @@ from collections.abc import Callable
 from typing import Any, Protocol, Self, TypeVar, cast
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from gemmd._buffer import Buffer
-from gemmd._dtypes import holds_kind
+from gemmd._dtypes import F32, holds_kind
 from gemmd._graph import downloads
 from gemmd._graph.array import Array, Operators
 from gemmd._graph.host import as_numpy
-from gemmd._graph.view import View, broadcast
+from gemmd._graph.host import unwrapped as unwrapped  # noqa: PLC0414
+from gemmd._graph.numpy_api import dispatch, indexing
+from gemmd._graph.numpy_api.base import stretched
+from gemmd._graph.view import View
 
-_T = TypeVar("_T")
+_Remote = TypeVar("_Remote", bound="RemoteArray")
 
 
 class Owner(Operators, Protocol):
@@ -23,14 +26,22 @@ class Owner(Operators, Protocol):
 
     def put(self, array: Any, /) -> Any: ...
 
+    def program(self) -> Any: ...
+
     def fetch(self, array: "RemoteArray", /) -> Any: ...
+
+
+def _in_place(ufunc: np.ufunc) -> Callable[[_Remote, object], _Remote]:
+    return lambda self, other: dispatch.call_ufunc(
+        ufunc, "__call__", (self, other), {"out": (self,)}
+    )
 
 
 class RemoteArray(Array):
     """An array in a buffer on the server. Its operators run at once, and keep their results there.
 
     An unnamed array keeps its lease while it or a view of it lives, and is then deleted. A named
-    one is read-only, stays until it is deleted, and stands for whatever has the name at each use.
+    one stays until it is deleted, and stands for whatever has the name at each use.
     """
 
     _resident = True
@@ -61,6 +72,28 @@ class RemoteArray(Array):
         result: Self = self._owner.put(self._owner.fetch(self) if self.quantized else self)
         return result
 
+    def item(self, *index: Any) -> Any:
+        """The only element, or the one at `index`, as a Python number."""
+        keys = index[0] if len(index) == 1 else index
+        part = (self.ravel() if np.isscalar(keys) else self)[keys]
+        if part.size != 1:
+            raise ValueError(f"an array of shape {part.shape} is not one number")
+        return part.numpy().item()
+
+    def tolist(self) -> Any:
+        """The values as nested lists of Python numbers."""
+        return self.numpy().tolist()
+
+    def matvec(self, x: ArrayLike) -> NDArray[Any]:
+        """`self @ x` as a NumPy array. With this, SciPy's solvers take a `RemoteArray`."""
+        return np.asarray(self._owner.matmul(self, x))
+
+    def rmatvec(self, x: ArrayLike) -> NDArray[Any]:
+        """Likewise for the conjugate transpose."""
+        return self.conj().mT.matvec(x)
+
+    rmatmat = rmatvec
+
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise ValueError("an array on the server cannot be read without a copy")
@@ -81,28 +114,55 @@ class RemoteArray(Array):
             )
         return type(self), (self._owner, self._buffer, self._view)
 
+    def __bool__(self) -> bool:
+        if self.size != 1:
+            raise ValueError(
+                f"the truth value of an array of shape {self.shape} is ambiguous; "
+                "use .any() or .all()"
+            )
+        return bool(self.item())
+
     def __float__(self) -> float:
-        return float(self.numpy().item())
+        return float(self.item())
 
-    def __setitem__(self, index: Any, values: object) -> None:
-        target = self[index]
-        if not isinstance(values, Array):
-            values = as_numpy(values).astype(self.dtype)
-        elif isinstance(values, RemoteArray) and values._is(target):
-            return  # The second half of `x[i] += y`.
-        self._owner.convert(target._stretched(values), out=target)
+    def __int__(self) -> int:
+        return int(self.item())
 
-    def __iadd__(self, other: object) -> Self:
-        return self._update(self._owner.add, other)
+    def __complex__(self) -> complex:
+        return complex(self.item())
 
-    def __isub__(self, other: object) -> Self:
-        return self._update(self._owner.subtract, other)
+    def __index__(self) -> int:
+        if self.shape or self.dtype.kind not in "iu":
+            raise TypeError(f"{self!r} is not one integer")
+        return int(self)
 
-    def __imul__(self, other: object) -> Self:
-        return self._update(self._owner.multiply, other)
+    def __format__(self, specification: str) -> str:
+        if specification and not self.shape:
+            return format(self.item(), specification)
+        return super().__format__(specification)
 
-    def __itruediv__(self, other: object) -> Self:
-        return self._update(self._owner.divide, other)
+    def __setitem__(self, index: object, values: object) -> None:
+        keys, source = indexing.keys_of(index), unwrapped(values)
+        if not isinstance(source, Array):
+            source = as_numpy(source).astype(F32 if self.quantized else self.dtype, copy=False)
+        elif not isinstance(source, RemoteArray):
+            raise ValueError("a Value can only be used in the program that recorded it")
+        if indexing.is_basic(keys):
+            target = self[index]
+            if not target._is(source):  # That is the second half of `x[i] += y`.
+                self._owner.convert(stretched(source, target.shape), out=target)
+            return
+        program = self._owner.program()
+        if source.dtype != self.dtype and not self.quantized:
+            source = program.convert(source, self.dtype)
+        indexing.assign(program, self, keys, source)
+        program.run()
+
+    __iadd__, __isub__ = _in_place(np.add), _in_place(np.subtract)
+    __imul__, __itruediv__ = _in_place(np.multiply), _in_place(np.divide)
+    __ifloordiv__, __imod__ = _in_place(np.floor_divide), _in_place(np.remainder)
+    __ipow__, __ixor__ = _in_place(np.power), _in_place(np.bitwise_xor)
+    __iand__, __ior__ = _in_place(np.bitwise_and), _in_place(np.bitwise_or)
 
     def __imatmul__(self, other: object) -> Self:
         product = self._owner.matmul(self, other, keep=True)  # It cannot overwrite its operand.
@@ -124,24 +184,5 @@ class RemoteArray(Array):
         same = isinstance(other, RemoteArray) and self._shares_buffer(other)
         return same and self._view == cast("RemoteArray", other)._view
 
-    def _update(self, operation: Callable[..., object], other: object) -> Self:
-        operation(self, other, out=self)
-        return self
-
-    def _stretched(self, values: Any) -> Any:
-        """`values` in this array's shape, by the rules of NumPy's assignment."""
-        while values.ndim > self.ndim and len(values) == 1:
-            values = values[0]
-        if broadcast(values.shape, self.shape) != self.shape:
-            raise ValueError(f"cannot assign values of shape {values.shape} to {self.shape}")
-        if not isinstance(values, Array):
-            return np.broadcast_to(values, self.shape)
-        return values if values.shape == self.shape else values.broadcast_to(self.shape)
-
     def _viewed(self, view: View) -> Self:
         return type(self)(self._owner, self._buffer, view)
-
-
-def unwrapped(array: _T) -> _T:
-    """The `RemoteArray` behind the `weight` of an offloaded layer. Anything else is as it was."""
-    return getattr(array, "_remote_array", array)

@@ -71,8 +71,24 @@ class Value(Array):
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         raise TypeError("a Value has no elements yet; pass it to its program's run()")
 
+    def __bool__(self) -> bool:
+        raise TypeError("a Value has no elements yet, and so no truth value")
+
+    def __setitem__(self, index: object, values: object) -> None:
+        raise TypeError("a Value cannot be changed; use numpy.where, or its program's scatter")
+
     def __repr__(self) -> str:
         return f"Value(shape={self.shape}, dtype={self.dtype})"
+
+    def _kept(self) -> "Value":
+        """The same elements, as a result that stays on the server in a buffer of its own shape."""
+        if self._out is not None:
+            return self
+        if not self._view.is_whole:
+            copied: Value = self._owner.convert(self, keep=True)
+            return copied
+        self._slot.keep = True
+        return self
 
     def _viewed(self, view: View) -> Self:
         return type(self)(self._owner, self._slot, view, None)
