@@ -13,6 +13,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from gemmd import _dtypes
 from gemmd._graph.numpy_api import ufuncs
 from gemmd._graph.numpy_api.base import Steps, operand, require, reshaped
+from gemmd._graph.numpy_api.reductions import REDUCTIONS
 from gemmd._graph.view import size_of
 
 _TERM = r"([A-Za-z]*(?:\.\.\.)?[A-Za-z]*)"
@@ -138,7 +139,7 @@ def _without_lone_axes(
     if not lone:
         return array, labels
     require(dtype != _dtypes.BOOL)
-    total = steps.reduce("sum", operand(array), lone, out_dtype=dtype)
+    total = REDUCTIONS[np.sum](steps, operand(array), lone, dtype)
     return total, "".join(label for label in labels if label in elsewhere)
 
 

@@ -48,7 +48,7 @@ def _total(
         require(dtype in _dtypes.TO_WIRE and dtype != _dtypes.BOOL)
         require(reduction != "mean" or not _dtypes.is_integer(dtype))
         require(dtype.kind == "c" or array.dtype.kind != "c")
-        if _dtypes.is_integer(dtype) != _dtypes.is_integer(array.dtype):
+        if not (_dtypes.holds_kind(dtype, array.dtype) and _dtypes.holds_kind(array.dtype, dtype)):
             array = steps.convert(operand(array), dtype)  # The server adds by the input's kind.
     return steps.reduce(reduction, array, axis, keepdims, out_dtype=dtype)
 
