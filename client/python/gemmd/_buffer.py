@@ -50,7 +50,7 @@ class Buffer:
         else:
             reference.id = self.id
 
-    def mark_published(self, name: str, writable: bool = False) -> None:
+    def mark_published(self, name: str, writable: bool) -> None:
         self.name = name
         self.writable = writable
         if self._keeper:

@@ -212,15 +212,19 @@ class Client(Operations[Any]):
         np.copyto(out, result)
         return out
 
-    def put(self, array: Operand, name: str | None = None) -> RemoteArray:
-        """Copies an array or a `Quantized` to the server. With `name`, also publishes it."""
+    def put(
+        self, array: Operand, name: str | None = None, *, writable: bool = False
+    ) -> RemoteArray:
+        """Copies an array or a `Quantized` to the server. With `name`, also `publish`es it."""
+        if writable and name is None:
+            raise ValueError("writable needs a name; an unnamed array can always be written")
         tensor = as_tensor(array)
         if isinstance(tensor, np.ndarray | Quantized):
             remote = resident.upload(self._session, self, tensor)
         else:
             remote = self.convert(tensor, keep=True)
         if name is not None:
-            self.publish({name: remote})
+            self.publish({name: remote}, writable=writable)
         return remote
 
     def zeros(self, shape: int | Sequence[int], dtype: DTypeLike = np.float64) -> RemoteArray:
@@ -247,20 +251,21 @@ class Client(Operations[Any]):
         """A copy in this process. Unlike `array.numpy()`, it leaves a quantized array quantized."""
         return resident.fetch(self._session, self, unwrapped(array))
 
-    def publish(self, arrays: Mapping[str, RemoteArray]) -> None:
+    def publish(self, arrays: Mapping[str, RemoteArray], *, writable: bool = False) -> None:
         """Names whole arrays in one atomic step, replacing any that had those names.
 
-        They become read-only, can be had with `get` by other clients, and outlive this one.
+        They can be had with `get` by other clients, and outlive this one. They become read-only
+        for good, unless `writable` lets all of the tenant's clients update them.
         """
         arrays = {name: unwrapped(array) for name, array in arrays.items()}
         request = buffer_pb2.PublishBuffersRequest()
         for name, array in arrays.items():
             if not array._view.is_whole:
                 raise ValueError(f"{name!r} is a view; publish a copy, such as `gpu.put(view)`")
-            request.buffers.add(id=array.id, name=name)
+            request.buffers.add(id=array.id, name=name, writable=writable)
         shielded(catalog.publish, self._session, request)
         for name, array in arrays.items():
-            array._buffer.mark_published(name)
+            array._buffer.mark_published(name, writable)
 
     def get(self, name: str) -> RemoteArray:
         """The array that was published under `name`.

@@ -1,3 +1,5 @@
+import pickle
+
 import dask.array as da
 import ml_dtypes
 import numpy as np
@@ -8,7 +10,7 @@ from numpy.testing import assert_array_equal
 import gemmd
 import gemmd.dask
 from gemmd._tiling import Problem, plan
-from servers import addresses, eventually, replicas
+from servers import Server, addresses, eventually, replicas
 
 LIMIT = 1 << 18
 
@@ -99,6 +101,21 @@ def test_a_task_gives_up_when_no_server_makes_room(small_servers):
         _hog = gpu.zeros(LIMIT - 4096, np.uint8)
         with pytest.raises(gemmd.ResourceExhaustedError):
             product.compute()
+
+
+def test_a_token_stays_out_of_the_task_graph(cluster, tmp_path):
+    token = "alpha-0123456789abcdef"
+    (tmp_path / "tokens").write_text(f"alpha {token}\n")
+    (tmp_path / "token").write_text(token)
+    x = da.ones((2, 3))
+    with Server(f"--tokens_file={tmp_path}/tokens") as server:
+        product = gemmd.dask.matmul(x, x.T, server.address, token=token)
+        assert token.encode() not in pickle.dumps(product)
+        assert_array_equal(product.compute(scheduler="threads"), np.full((2, 2), 3))
+        with pytest.raises(gemmd.UnauthenticatedError, match="a task holds no token"):
+            cluster.compute(product).result()
+        product = gemmd.dask.matmul(x, x.T, server.address, token_file=tmp_path / "token")
+        assert_array_equal(cluster.compute(product).result(), np.full((2, 2), 3))
 
 
 def test_a_product_that_fits_is_still_shared_among_the_servers():

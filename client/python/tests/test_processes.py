@@ -14,7 +14,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import gemmd
-from servers import Server, addresses, replicas
+from servers import Server, addresses, eventually, replicas
 
 TOKENS = {"alpha": "alpha-0123456789abcdef", "beta": "beta-0123456789abcdef"}
 
@@ -65,8 +65,30 @@ def test_ctrl_c_does_not_wait_for_futures(opening):
     assert ended.stderr.count("Traceback") == 1
 
 
-def test_closing_deletes_many_arrays_in_one_round_trip(proxy):
+def test_closing_deletes_many_arrays_in_one_call(proxy, gpu):
+    with gemmd.connect(proxy.address) as owner:
+        arrays = [owner.zeros(1) for _ in range(200)]
+        proxy.calls.clear()
+    assert proxy.calls == {"DeleteBuffers": 1}
+    assert not {one.id for one in arrays} & {one.id for one in gpu.buffers()}
+
+
+def test_the_temporaries_that_pile_up_during_a_deletion_go_together(proxy):
+    deleting, go_on = threading.Event(), threading.Event()
+    proxy.before["DeleteBuffer"] = lambda: (deleting.set(), go_on.wait(4))
+    with gemmd.connect(proxy.address) as owner:
+        x = owner.zeros(1) + 1
+        assert deleting.wait(20)
+        for _ in range(20):
+            x = x + 1
+        go_on.set()
+        eventually(lambda: proxy.calls["DeleteBuffers"])
+        assert (proxy.calls["DeleteBuffer"], proxy.calls["DeleteBuffers"]) == (1, 1)
+
+
+def test_an_older_server_gets_its_deletions_in_one_round_trip(proxy):
     together = threading.Barrier(8)
+    proxy.unimplemented = {"DeleteBuffers"}
     with gemmd.connect(proxy.address) as gpu:
         _arrays = [gpu.zeros(1) for _ in range(together.parties)]
         proxy.before["DeleteBuffer"] = lambda: together.wait(3)

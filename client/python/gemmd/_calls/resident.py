@@ -18,6 +18,7 @@ from gemmd._graph.operands import dtype_of
 from gemmd._graph.quantized import Quantized, parts
 from gemmd._graph.remote_array import Owner, RemoteArray
 from gemmd._graph.view import Shape, View
+from gemmd._transport import catalog
 from gemmd._transport.connection import Connection
 from gemmd._transport.router import Needs
 from gemmd._transport.session import Session
@@ -59,10 +60,13 @@ def get(session: Session, client: Owner, name: str) -> RemoteArray:
         found = _look_up(connection, timeout, matrix_pb2.BufferRef(name=name))
         if not found.HasField("matrix"):
             raise TypeError(f"buffer {name!r} is plain bytes, with no type or shape")
-        buffer = Buffer(found.id, name=name)
+        buffer = Buffer(found.id, name=name, writable=found.writable)
         return RemoteArray(client, buffer, View.described_by(found.matrix))
 
-    return session.run(Needs(names=(name,)), attempt)
+    array = session.run(Needs(names=(name,)), attempt)
+    if array._buffer.writable and session.router.has_choice:
+        catalog.sole_copy(session, name)
+    return array
 
 
 def fetch(session: Session, client: Owner, array: RemoteArray) -> NDArray[Any] | Quantized:
@@ -85,6 +89,11 @@ def fetch(session: Session, client: Owner, array: RemoteArray) -> NDArray[Any] |
                 raise ValueError(change)
             if found.matrix.order in PACKED_ORDERS:
                 return None
+            if found.writable:  # Chunks could come from before and after another client's write.
+                if not view.quantized:
+                    return None
+                if found.bytes <= session.fleet.limits.max_message_bytes // 2:  # No op copies it.
+                    return _read_at_once(connection, session.timeout, found, view)
             for part in (found.matrix, found.matrix.scales.matrix, found.matrix.scales.multiplier):
                 if part.HasField("buffer"):
                     part.buffer.id = found.id  # All chunks come from one version of a name.
@@ -104,6 +113,18 @@ def fetch(session: Session, client: Owner, array: RemoteArray) -> NDArray[Any] |
         raise ValueError("a quantized array in a packed layout cannot be fetched; dequantize it")
     result = client.convert(array) if stored is None else seen_through(stored, view)
     return result
+
+
+def _read_at_once(
+    connection: Connection, timeout: float | None, found: buffer_pb2.Buffer, view: View
+) -> NDArray[Any] | Quantized:
+    request = buffer_pb2.ReadBufferRequest(buffer=matrix_pb2.BufferRef(id=found.id))
+    data = connection.endpoint.call(request, buffer_pb2.ReadBufferResponse, timeout).data
+    for part in (found.matrix, found.matrix.scales.matrix, found.matrix.scales.multiplier):
+        if part.HasField("buffer"):
+            part.data = data[part.buffer.offset : part.buffer.offset + host.size_in_bytes(part)]
+            part.ClearField("buffer")
+    return read(connection, timeout, found.matrix, view)
 
 
 def _create(

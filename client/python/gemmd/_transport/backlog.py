@@ -1,6 +1,7 @@
 """The programs of a stream that have no result yet, and the order among them."""
 
 import collections
+from collections.abc import Callable
 
 from gemmd._transport.prepared import Handles
 from gemmd._transport.submissions import Access, Submission
@@ -54,8 +55,13 @@ class Backlog:
         self.unsent_bytes -= submission.size
         return submission
 
-    def take_message(self, handles: Handles, size: int) -> dict[int, list[Submission]]:
-        """The entries of the next message, by their first tags. It ends at a missing handle."""
+    def take_message(
+        self, handles: Handles, size: int, unfit: Callable[[Submission], object]
+    ) -> dict[int, list[Submission]]:
+        """The entries of the next message, by their first tags.
+
+        It ends before a prepared call that has no handle, and before a program that is `unfit`.
+        """
         entries: dict[int, list[Submission]] = {}
         group: list[Submission] = []
         while (submission := self.next_ready()) and (submission.size <= size or not entries):
@@ -65,6 +71,8 @@ class Backlog:
                     break
                 if submission.access.uses:
                     self._sent_with_handles[submission.access] += 1
+            elif unfit(submission):
+                break
             if not (group and submission.joins(group[0])):
                 group = entries[self._next_tag] = []
             group.append(self.take_next())
@@ -72,6 +80,9 @@ class Backlog:
             self._next_tag += 1
             size -= submission.size
         return entries
+
+    def sent_with_handle(self, tag: int) -> bool:
+        return self._sent[tag].handle is not None
 
     def answered(self, tag: int, failed: bool) -> Submission:
         submission = self._sent.pop(tag)
@@ -82,12 +93,12 @@ class Backlog:
                 del self._sent_with_handles[submission.access]
         return submission
 
-    def fail(self, submission: Submission) -> list[Submission]:
+    def fail(self, submission: Submission, sent: bool = True) -> list[Submission]:
         """Notes a failure for good. Takes out those that need its writes, if the server may not."""
         spoiled = set(submission.access.writes)
         if spoiled:
             self._failures_to_last_write = self._failures
-        if not (spoiled and submission.prepared):
+        if not spoiled or (sent and not submission.prepared):
             return []
         aborted = []
         for _ in range(len(self._unsent)):

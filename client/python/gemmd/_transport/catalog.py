@@ -1,15 +1,31 @@
-"""Publishing, deleting and listing buffers, over all replicas."""
+"""Publishing, deleting and listing buffers, over all replicas.
+
+Two copies of a writable name would drift apart, each with some of the writes. So such a name is
+made only while every replica answers, and is not given out while two of them have it.
+"""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import hashlib
+import itertools
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
 
-from gemmd._errors import Error
+import grpc
+
+from gemmd._errors import Error, NotFoundError, UnavailableError, make_error
 from gemmd._transport.connection import Connection
 from gemmd._transport.router import Needs
 from gemmd._transport.session import Session
 from gemmd.v1 import buffer_pb2, matrix_pb2, service_pb2
 
 _USAGE = ("buffers", "resident_bytes", "shared_bytes", "queued_requests", "queued_bytes")
+
+
+class Copy(NamedTuple):
+    """What has a name on one replica."""
+
+    connection: Connection
+    buffer: buffer_pb2.Buffer
 
 
 def publish(session: Session, request: buffer_pb2.PublishBuffersRequest) -> None:
@@ -19,18 +35,70 @@ def publish(session: Session, request: buffer_pb2.PublishBuffersRequest) -> None
     holder = router.choose(needs)
     names = [publication.name for publication in request.buffers]
     instance = needs.buffer_id.partition("-")[0]
-    replaced = [copy for copy in _copies(session, names) if not copy[1].startswith(instance)]
+    writable = {one.name: one.id for one in request.buffers if one.writable}
+    sealed = [name for name in names if name not in writable]
+    before = [*_copies(session, sealed), *_all_copies(session, writable)]
     session.call(request, buffer_pb2.PublishBuffersResponse, needs)
     for name in names:
         router.remember(name, holder)
-    for connection, buffer_id in replaced:
-        with contextlib.suppress(Error):  # It has gone already, or its replica has.
-            _delete(session, connection, matrix_pb2.BufferRef(id=buffer_id))
+    for copy in before:
+        if not copy.buffer.id.startswith(instance):
+            _discard(session, copy)
+    # Of clients that raced to publish on different replicas, at least one sees the other here.
+    rivals = list(_copies(session, writable))
+    for copy in rivals:
+        name, buffer_id = copy.buffer.name, copy.buffer.id
+        if any(other.name == name and other.id > buffer_id for _, other in rivals):
+            _discard(session, copy)
+
+
+def publish_if_absent(session: Session, buffer_ids: dict[str, str]) -> list[buffer_pb2.Buffer]:
+    """Gives buffers of one replica writable names, and returns what has each name afterwards."""
+    request = buffer_pb2.PublishBuffersRequest()
+    for name, buffer_id in buffer_ids.items():
+        request.buffers.add(id=buffer_id, name=name, writable=True, if_absent=True)
+    needs = Needs(request.buffers[0].id)
+    return list(session.call(request, buffer_pb2.PublishBuffersResponse, needs).buffers)
+
+
+def sole_copy(session: Session, name: str, everywhere: bool = False) -> Copy | None:
+    """Raises if there are two. With `everywhere`, also if a silent replica may have it."""
+    router = session.router
+    if everywhere and router.only is None and session.fleet.may_be_several:
+        copies = _all_copies(session, [name])
+    elif router.has_choice:
+        copies = list(_copies(session, [name]))
+    else:
+        copies = _copies_on(session, router.replicas(), [name])
+    if len(copies) > 1:
+        places = " and ".join(copy.connection.endpoint.name for copy in copies)
+        message = f"{name!r} is writable, but {places} each have their own; delete or replace it"
+        raise make_error(grpc.StatusCode.FAILED_PRECONDITION, message)
+    for copy in copies:
+        router.settle(name, copy.connection)
+    return copies[0] if copies else None
+
+
+def place_for(session: Session, name: str) -> Connection:
+    """The replica on which every client would make a new name, so that they meet there."""
+    replicas = session.router.replicas()
+    if len(replicas) == 1:
+        return replicas[0]
+
+    def rank(connection: Connection) -> bytes:
+        info = connection.endpoint.call(
+            service_pb2.GetServerInfoRequest(), service_pb2.GetServerInfoResponse, session.timeout
+        )
+        return hashlib.sha256(f"{info.instance_id} {name}".encode()).digest()
+
+    return max(replicas, key=rank)
 
 
 def delete(session: Session, reference: matrix_pb2.BufferRef) -> None:
     copies = list(_copies(session, [reference.name] if reference.name else []))
-    for connection in [copy[0] for copy in copies] or [session.router.choose(Needs(reference.id))]:
+    for connection in [x.connection for x in copies] or [
+        session.router.choose(Needs(reference.id))
+    ]:
         _delete(session, connection, reference)
 
 
@@ -67,13 +135,39 @@ def tenants(session: Session) -> service_pb2.ListTenantsResponse:
     return total
 
 
-def _copies(session: Session, names: Iterable[str]) -> Iterator[tuple[Connection, str]]:
-    """The replicas and ids of what has the names. Nothing is looked up if there is one replica."""
+def _copies(session: Session, names: Iterable[str]) -> Iterator[Copy]:
+    """What has the names on the replicas that answer. With one replica, nothing is looked up."""
     if session.router.has_choice:
         for name in names:
             for connection in session.router.replicas():
                 if found := session.router.look_up(connection, name, session.timeout):
-                    yield connection, found.id
+                    yield Copy(connection, found)
+
+
+def _all_copies(session: Session, names: Collection[str]) -> list[Copy]:
+    """Like `_copies`, but every replica that is running must answer."""
+    if not names or session.router.only or not session.fleet.may_be_several:
+        return []
+    try:
+        return _copies_on(session, session.fleet.all_replicas(), names)
+    except UnavailableError as error:
+        error.args = (f"{error}, and may hold another copy of {next(iter(names))!r}",)
+        raise
+
+
+def _copies_on(session: Session, replicas: list[Connection], names: Iterable[str]) -> list[Copy]:
+    copies = []
+    for name, connection in itertools.product(names, replicas):
+        request = buffer_pb2.GetBufferRequest(buffer=matrix_pb2.BufferRef(name=name))
+        with contextlib.suppress(NotFoundError):
+            reply = connection.endpoint.call(request, buffer_pb2.GetBufferResponse, session.timeout)
+            copies.append(Copy(connection, reply.buffer))
+    return copies
+
+
+def _discard(session: Session, copy: Copy) -> None:
+    with contextlib.suppress(Error):  # It has gone already, or its replica has.
+        _delete(session, copy.connection, matrix_pb2.BufferRef(id=copy.buffer.id))
 
 
 def _delete(session: Session, connection: Connection, reference: matrix_pb2.BufferRef) -> None:

@@ -1,20 +1,23 @@
 """The gRPC connections to one address."""
 
+import dataclasses
 import functools
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.message import Message
 
 from gemmd import _reasons
 from gemmd._errors import Error, NotFoundError, UnauthenticatedError, from_rpc_error
-from gemmd._transport import cancellation, proxies
+from gemmd._transport import cancellation, proxies, releases
 from gemmd._transport.addresses import Target
 from gemmd._transport.credentials import Credentials, Metadata
 from gemmd._transport.retries import Retries, is_transient
+from gemmd.v1 import service_pb2
 
 CONTROL_CHANNEL = 0
 BULK_CHANNELS = range(1, 9)
@@ -24,6 +27,7 @@ _SERVICE = "/gemmd.v1.GemmService/"
 # A silent server is pinged after the first, and given up when the second has passed too.
 _KEEPALIVE_MS = (15_000, 10_000)
 _FORK_CHECK_SECONDS = 1.0
+_READY = grpc.ChannelConnectivity.READY.value[0]
 
 _CHANNEL_OPTIONS = (
     ("grpc.max_send_message_length", -1),
@@ -45,6 +49,13 @@ _CHANNEL_OPTIONS = (
 )
 
 
+@dataclasses.dataclass(slots=True)
+class _Peer:
+    """The server at the other end of one TCP connection."""
+
+    old: bool | None = None  # Whether its release is 0.1.0, once it has said.
+
+
 class _Channel:
     def __init__(self, target: Target, credentials: Credentials, proxy: str) -> None:
         options: list[tuple[str, int | str]] = [
@@ -62,6 +73,18 @@ class _Channel:
         else:
             self.grpc = grpc.insecure_channel(target.address, options)
         self._methods: dict[str, grpc.UnaryUnaryMultiCallable[bytes, bytes]] = {}
+        self._peer = _Peer()
+        # gRPC's public way to a channel's state is a thread that polls it, and so hears too late.
+        self._core: Any = getattr(self.grpc, "_channel", None)
+
+    def peer(self) -> _Peer:
+        """Whom a call would reach now. Every call must ask, since any may be what reconnects.
+
+        gRPC reconnects in silence, perhaps to a server that has been rolled back.
+        """
+        if self._core and self._core.check_connectivity_state(False) != _READY:
+            self._peer = _Peer()
+        return self._peer
 
     def method(self, name: str) -> "grpc.UnaryUnaryMultiCallable[bytes, bytes]":
         if name not in self._methods:
@@ -117,6 +140,19 @@ class Endpoint:
         """Changes when new calls get another token or certificate."""
         return self.credentials.metadata, self._dials
 
+    def is_old(self, timeout: float | None) -> bool:
+        """Whether the server's release is 0.1.0. It is asked once on each connection."""
+        peer = self._channel(CONTROL_CHANNEL).peer()
+        if peer.old is None:
+            question = service_pb2.GetServerInfoRequest()
+            try:
+                info = self.call_once(question, service_pb2.GetServerInfoResponse, timeout)
+            except Error as error:
+                error._lost = False  # The call that is waiting for this answer has not been sent.
+                raise
+            peer.old = releases.is_old(info.version)
+        return peer.old
+
     def call(
         self, request: Message, response_type: type[_Response], timeout: float | None
     ) -> _Response:
@@ -133,7 +169,13 @@ class Endpoint:
     def call_raw_once(
         self, method: str, request: bytes, timeout: float | None, channel: int = CONTROL_CHANNEL
     ) -> bytes:
-        call, metadata = self._channel(channel).method(method), self.credentials.metadata
+        way = self._channel(channel)
+        if way.peer().old is not False and method in releases.REQUEST_TYPES:
+            started = time.monotonic()
+            if self.is_old(timeout) and (novelty := releases.novelty_in(method, request)):
+                raise releases.too_old(novelty, self.name)
+            timeout = timeout and max(timeout - (time.monotonic() - started), 1e-9)
+        call, metadata = way.method(method), self.credentials.metadata
         try:
             if scope := cancellation.current():
                 return scope.wait_for(functools.partial(call.future, request, timeout, metadata))
@@ -185,21 +227,27 @@ class Endpoint:
         self, requests: Iterator[bytes], metadata: Metadata
     ) -> "grpc._CallIterator[bytes]":
         call: grpc.StreamStreamMultiCallable[bytes, bytes]
-        call = self._channel(CONTROL_CHANNEL).grpc.stream_stream(_SERVICE + "ExecuteStream")
+        channel = self._channel(CONTROL_CHANNEL)
+        channel.peer()
+        call = channel.grpc.stream_stream(_SERVICE + "ExecuteStream")
         return call(requests, metadata=metadata)
 
     def start(
         self, request: Message, response_type: type[_Response], timeout: float
     ) -> Callable[[], _Response | Error]:
         """Starts a call that is tried once, and returns a function that waits for its outcome."""
-        call = self._channel(CONTROL_CHANNEL).method(_method_of(request))
+        channel = self._channel(CONTROL_CHANNEL)
+        call, peer = channel.method(_method_of(request)), channel.peer()
         future = call.future(request.SerializeToString(), timeout, self.credentials.metadata)
 
         def outcome() -> _Response | Error:
             failure = future.exception()
             if isinstance(failure, grpc.RpcError):
                 return from_rpc_error(failure, self.name)
-            return response_type.FromString(future.result())
+            response = response_type.FromString(future.result())
+            if isinstance(response, service_pb2.GetServerInfoResponse):
+                peer.old = releases.is_old(response.version)
+            return response
 
         return outcome
 

@@ -95,6 +95,11 @@ class Fleet:
         threading.Thread(target=self._watch, name="gemmd-fleet", daemon=True).start()
         _open_fleets.add(self)
 
+    @property
+    def may_be_several(self) -> bool:
+        """Whether there can be another replica, even one that has never answered."""
+        return self.several or not self._addresses.is_one_address
+
     def pick(self) -> Connection:
         """Each replica that answers in turn, or each of the others if none does."""
         choices = self._choices
@@ -128,6 +133,16 @@ class Fleet:
             if door.connection and door.up and door.instance == instance
         }
         return sorted(ways, key=lambda way: way.endpoint.address) or [self.pick()]
+
+    def all_replicas(self) -> list[Connection]:
+        """Like `replicas`, but asks them all now, and raises if one may be running in silence."""
+        with self._probing:
+            self._survey(self._connect_timeout)
+            for door in self._doors.values():
+                if door.listed and isinstance(door.error, DeadlineExceededError):
+                    message = f"gemmd at {door.endpoint.name} does not answer"
+                    raise make_error(grpc.StatusCode.UNAVAILABLE, message)
+        return self.replicas()
 
     def is_up(self, connection: Connection) -> bool:
         door = self._doors.get(connection.endpoint.address)

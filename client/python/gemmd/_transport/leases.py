@@ -4,6 +4,8 @@ import queue
 import threading
 import time
 
+import grpc
+
 from gemmd._errors import DeadlineExceededError, Error, UnavailableError
 from gemmd._transport.endpoint import Endpoint
 from gemmd.v1 import buffer_pb2, matrix_pb2
@@ -11,6 +13,8 @@ from gemmd.v1 import buffer_pb2, matrix_pb2
 _CALL_SECONDS = 5.0
 _RENEWALS_PER_LEASE = 4
 _DELETIONS_AT_ONCE = 128
+_FEW = 4  # So many deletions go as calls of their own, which every release knows.
+_GATHER_SECONDS = 0.005  # The pause after a deletion, in which a loop's temporaries add up.
 
 
 class Leases:
@@ -67,6 +71,7 @@ class Leases:
                     request.set()
             if closing:
                 return
+            time.sleep(_GATHER_SECONDS)
 
     def _renew(self) -> None:
         ids = list(self._held.copy())
@@ -78,18 +83,32 @@ class Leases:
                 return  # The lease outlasts a few failed renewals.
             self._held.difference_update(reply.missing_ids)
 
-    def _delete(self, ids: set[str]) -> None:
-        """The API deletes one buffer a call, so many calls share each round trip."""
-        self._held -= ids
-        while ids:
+    def _delete(self, released: set[str]) -> None:
+        """If the server does not answer, the rest expire by themselves."""
+        self._held -= released
+        ids = list(released)
+        while len(ids) > _FEW:
+            request = buffer_pb2.DeleteBuffersRequest(ids=ids[-self._ids_per_call :])
+            try:
+                self._endpoint.call_once(request, buffer_pb2.DeleteBuffersResponse, _CALL_SECONDS)
+            except Error as error:
+                if error.code != grpc.StatusCode.UNIMPLEMENTED:
+                    return
+                break
+            del ids[-self._ids_per_call :]
+        self._delete_singly(ids)
+
+    def _delete_singly(self, ids: list[str]) -> None:
+        """Many calls share each round trip."""
+        for start in range(0, len(ids), _DELETIONS_AT_ONCE):
             outcomes = [
                 self._endpoint.start(
-                    buffer_pb2.DeleteBufferRequest(buffer=matrix_pb2.BufferRef(id=ids.pop())),
+                    buffer_pb2.DeleteBufferRequest(buffer=matrix_pb2.BufferRef(id=one)),
                     buffer_pb2.DeleteBufferResponse,
                     _CALL_SECONDS,
                 )
-                for _ in range(min(len(ids), _DELETIONS_AT_ONCE))
+                for one in ids[start : start + _DELETIONS_AT_ONCE]
             ]
             answers = [outcome() for outcome in outcomes]
             if any(isinstance(one, UnavailableError | DeadlineExceededError) for one in answers):
-                return  # The others expire by themselves.
+                return

@@ -14,10 +14,11 @@ from typing import NamedTuple
 import grpc
 
 from gemmd import _reasons
-from gemmd._errors import Error, make_error
+from gemmd._errors import Error
+from gemmd._transport import releases
 from gemmd._transport.endpoint import Endpoint
 from gemmd._transport.messages import Responses, field_header, responses_of
-from gemmd.v1 import call_pb2, prepared_pb2, program_pb2
+from gemmd.v1 import call_pb2, matrix_pb2, prepared_pb2, program_pb2
 
 # After this many handles in a row turn out to be unknown, a call does without one.
 MOST_MISSES = 4
@@ -111,10 +112,15 @@ class Handle:
 
 
 class Handles:
-    """Those of one server. Thread-safe: a race only prepares a program twice."""
+    """Those of one server. Thread-safe: a race only prepares a program twice.
 
-    def __init__(self, endpoint: Endpoint) -> None:
+    With `for_stream`, every program returns something. Release 0.1.0 takes a prepared call on a
+    stream for an empty program, and only the lack of results tells its success from a real one.
+    """
+
+    def __init__(self, endpoint: Endpoint, for_stream: bool = False) -> None:
         self._endpoint = endpoint
+        self._for_stream = for_stream
         self._known: weakref.WeakKeyDictionary[Preparation, Handle] = weakref.WeakKeyDictionary()
         self._refused: weakref.WeakSet[Preparation] = weakref.WeakSet()
 
@@ -130,19 +136,14 @@ class Handles:
         if handle or (program in self._refused and not required):
             return handle
         try:
-            reply = self._endpoint.call_once(
-                program.request, prepared_pb2.PrepareProgramResponse, timeout
-            )
+            reply = self._prepare(program.request, timeout)
         except Error as error:
             too_old = error.code == grpc.StatusCode.UNIMPLEMENTED
             if (too_old or error.reason == _reasons.LIMIT_EXCEEDED) and not required:
                 self._refused.add(program)
                 return None
             if too_old:
-                message = (
-                    f"repeat needs a server of release 0.2.0 or later at {self._endpoint.name}"
-                )
-                raise make_error(error.code, message) from None
+                raise releases.too_old("repeat", self._endpoint.name) from None
             raise
         handle = self._known[program] = Handle(reply)
         return handle
@@ -182,3 +183,13 @@ class Handles:
         program.options.request_id = request_id
         response = self._endpoint.call_once(program, program_pb2.ExecuteResponse, timeout)
         return call.ordinary_responses(response), response.stats
+
+    def _prepare(
+        self, request: prepared_pb2.PrepareProgramRequest, timeout: float | None
+    ) -> prepared_pb2.PrepareProgramResponse:
+        reply = self._endpoint.call_once(request, prepared_pb2.PrepareProgramResponse, timeout)
+        if reply.returning_ops or not self._for_stream:
+            return reply
+        request = copy.copy(request)
+        request.ops.add().convert.input.type = matrix_pb2.DATA_TYPE_U8  # It has no elements.
+        return self._endpoint.call_once(request, prepared_pb2.PrepareProgramResponse, timeout)

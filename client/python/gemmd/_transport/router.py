@@ -135,13 +135,19 @@ class Router:
             self._names.clear()
         self._names[name] = holder
 
+    def settle(self, name: str, holder: Connection) -> None:
+        """Like `remember`. The caller's buffers will be made there too, if it has none yet."""
+        self.remember(name, holder)
+        with self._lock:
+            self._home = self._home or holder
+
     def _locate(self, name: str, timeout: float | None) -> bool:
         for connection in sorted(self.fleet.replicas(), key=lambda one: one is not self._home):
             if found := self.look_up(connection, name, timeout):
-                self.remember(name, None if found.preloaded else connection)
-                with self._lock:
-                    if self._home is None and not found.preloaded:
-                        self._home = connection
+                if found.preloaded:
+                    self.remember(name, None)
+                else:
+                    self.settle(name, connection)
                 return True
         return False
 

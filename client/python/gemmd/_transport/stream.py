@@ -1,5 +1,6 @@
 """Programs in flight on `ExecuteStream`."""
 
+import contextlib
 import dataclasses
 import threading
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ import grpc
 
 from gemmd import _reasons
 from gemmd._errors import Error, UnauthenticatedError, from_rpc_error, make_error
+from gemmd._transport import releases
 from gemmd._transport.backlog import Backlog
 from gemmd._transport.credentials import Metadata
 from gemmd._transport.endpoint import Endpoint
@@ -20,6 +22,7 @@ _CODES = {code.value[0]: code for code in grpc.StatusCode}
 _MAX_UNSENT_BYTES = 32 << 20
 _PACKED_BYTES = 256 << 10
 _CLOSE_SECONDS = 1.0
+_ASK_SECONDS = 5.0
 
 
 @dataclasses.dataclass(eq=False)
@@ -31,6 +34,11 @@ class _Rpc:
     metadata: Metadata
     retired: bool = False  # It sends no more, because its credentials are out of date.
     ended: bool = False
+    old: bool | None = None  # Whether its server's release is 0.1.0, once that is known.
+
+    def novelty_in(self, submission: Submission) -> str:
+        """What an ordinary program has that the server may lack."""
+        return "" if self.old is False else releases.novelty_in("Execute", submission.ordinary)
 
 
 class Stream:
@@ -80,17 +88,20 @@ class Stream:
 
     def _start_rpc(self) -> None:
         endpoint = self._endpoint
-        self._rpc = _Rpc(Handles(endpoint), endpoint.identity(), endpoint.credentials.metadata)
+        handles = Handles(endpoint, for_stream=True)
+        self._rpc = _Rpc(handles, endpoint.identity(), endpoint.credentials.metadata)
         self._replies = endpoint.execute_stream(self._messages(self._rpc), self._rpc.metadata)
 
     def _messages(self, rpc: _Rpc) -> Iterator[bytes]:
         """The requests, which gRPC takes on a thread of its own."""
+        with contextlib.suppress(Error, RuntimeError):  # `_vet` asks again, if need be.
+            rpc.old = self._endpoint.is_old(_ASK_SECONDS)
         while (message := self._next_message(rpc)) is not None:
             if message:
                 yield message
 
     def _next_message(self, rpc: _Rpc) -> bytes | None:
-        """None at the end, and empty if a program had to be prepared first."""
+        """None at the end, and empty if a program had to be prepared or refused first."""
         with self._changed:
             self._changed.wait_for(
                 lambda: rpc.ended or not self._open or self._backlog.next_ready()
@@ -98,36 +109,52 @@ class Stream:
             rpc.retired = rpc.identity != self._endpoint.identity()
             if rpc.ended or rpc.retired or not self._open:
                 return None
-            entries = self._backlog.take_message(rpc.handles, self._packed_bytes)
+            entries = self._backlog.take_message(rpc.handles, self._packed_bytes, rpc.novelty_in)
             if entries:
                 self._changed.notify_all()
                 return b"".join(encode(tag, group) for tag, group in entries.items())
             first = self._backlog.next_ready()
         if first and first.prepared:
             self._prepare(rpc, first, first.prepared)
+        elif first:
+            self._vet(rpc, first)
         return b""
+
+    def _vet(self, rpc: _Rpc, first: Submission) -> None:
+        """Fails the first program, which has something new, unless the server has that too."""
+        try:
+            rpc.old = rpc.old or self._endpoint.is_old(first.time_left())
+        except Error as error:
+            self._refuse(rpc, first, error.with_traceback(None))
+        except RuntimeError:  # The endpoint has been closed, and this stream with it.
+            return
+        if rpc.old:
+            self._refuse(rpc, first, releases.too_old(rpc.novelty_in(first), self._endpoint.name))
 
     def _prepare(self, rpc: _Rpc, first: Submission, call: PreparedCall) -> None:
         """Gets the first program a handle. Failing that, it goes without one or fails."""
-        failure = None
         try:
             if rpc.handles.get(call.program, first.time_left(), call.needs_handle):
                 return
         except Error as error:
-            failure = error.with_traceback(None)
+            if call.needs_handle:  # Without that, any error will come from the server.
+                self._refuse(rpc, first, error.with_traceback(None))
+                return
         except RuntimeError:  # The endpoint has been closed, and this stream with it.
             return
         with self._changed:
+            if not rpc.ended and self._backlog.next_ready() is first:
+                self._backlog.take_next().do_without_handle(call)
+                self._backlog.put_first(first)
+
+    def _refuse(self, rpc: _Rpc, first: Submission, error: Error) -> None:
+        """Fails the first program without sending it, unless it has left that place meanwhile."""
+        with self._changed:
             if rpc.ended or self._backlog.next_ready() is not first:
                 return
-            self._backlog.take_next()
-            if failure is None or not call.needs_handle:  # Any error then comes from the server.
-                first.do_without_handle(call)
-                self._backlog.put_first(first)
-                return
-            aborted = self._backlog.fail(first)
+            aborted = self._backlog.fail(self._backlog.take_next(), sent=False)
             self._changed.notify_all()
-        first.done(failure)
+        first.done(error)
         _fail(aborted, _dependency_failed())
 
     def _read(self) -> None:
@@ -151,7 +178,13 @@ class Stream:
         endpoint = self._endpoint
         try:
             for reply in self._replies:
-                self._deliver(program_pb2.ExecuteStreamResponse.FromString(reply))
+                if not self._deliver(program_pb2.ExecuteStreamResponse.FromString(reply)):
+                    self._replies.cancel()
+                    message = (
+                        f"the stream to {endpoint.name} has reached a server of release 0.1.0, "
+                        "which does not run prepared calls"
+                    )
+                    return make_error(grpc.StatusCode.UNAVAILABLE, message), False
         except grpc.RpcError as failure:
             error = from_rpc_error(failure, endpoint.name)
             if isinstance(error, UnauthenticatedError):
@@ -160,7 +193,8 @@ class Stream:
         message = f"gemmd at {endpoint.name} ended the stream"
         return make_error(grpc.StatusCode.UNAVAILABLE, message), self._rpc.retired
 
-    def _deliver(self, reply: program_pb2.ExecuteStreamResponse) -> None:
+    def _deliver(self, reply: program_pb2.ExecuteStreamResponse) -> bool:
+        """Returns False if the server has taken a prepared call for an empty program."""
         for result in reply.results:
             tags = range(result.tag, result.tag + max(result.calls, 1))
             if result.HasField("error"):
@@ -168,11 +202,14 @@ class Stream:
                     self._deliver_error(tag, _error_of(result.error))
                 continue
             with self._changed:
+                if not result.response.results and self._backlog.sent_with_handle(result.tag):
+                    return False
                 answered = [self._backlog.answered(tag, failed=False) for tag in tags]
                 if self._backlog.unsent_bytes:
                     self._changed.notify_all()
             for one, response in zip(answered, split(result.response, len(tags)), strict=True):
                 one.done(one.responses_in(response))
+        return True
 
     def _deliver_error(self, tag: int, error: Error) -> None:
         with self._changed:

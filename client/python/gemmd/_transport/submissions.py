@@ -18,7 +18,7 @@ _ENTRY_BYTES = 128
 
 
 class Access(NamedTuple):
-    """The ids of the caller's buffers that a program uses. Named buffers are never written."""
+    """The ids of the buffers that a program uses, less those that are sealed."""
 
     uses: frozenset[str]
     writes: frozenset[str]
