@@ -194,32 +194,37 @@ class Client(Operations[Any]):
             return _matmul(
                 self, left, right, precision=precision, out_dtype=out_dtype, keep=keep, out=out
             )
-        # The server has no bool or wide unsigned types, but wrapping int64 gives the same result.
+        # Products have no bool or wide unsigned types, but wrapping int64 gives the same result.
         dtype = _dtypes.promote(_dtypes.native(left.dtype), _dtypes.native(right.dtype))
         carrier = _dtypes.I64 if _dtypes.is_integer(dtype) else dtype
         left, right = (x.astype(carrier) if isinstance(x, np.ndarray) else x for x in (left, right))
-        if dtype == carrier or dtype in _dtypes.TO_WIRE or out_dtype is not None:
+        stays = keep or isinstance(out, RemoteArray)
+        if (dtype in _dtypes.TO_WIRE and (stays or dtype != _dtypes.BOOL)) or out_dtype is not None:
             out_dtype = dtype if out_dtype is None and out is None else out_dtype
-            return self.matmul(
-                left, right, precision=precision, out_dtype=out_dtype, keep=keep, out=out
+            return _matmul(
+                self, left, right, precision=precision, out_dtype=out_dtype, keep=keep, out=out
             )
         if keep or isinstance(out, RemoteArray):
             raise TypeError(f"the server cannot hold a {dtype} result; pass out_dtype")
-        result = self.matmul(left, right).astype(dtype)
+        result = _matmul(self, left, right, out_dtype=carrier).astype(dtype)
         if out is None:
             return result
         np.copyto(out, result)
         return out
 
-    def put(self, array: Operand, name: str | None = None) -> RemoteArray:
-        """Copies an array or a `Quantized` to the server. With `name`, also publishes it."""
+    def put(
+        self, array: Operand, name: str | None = None, *, writable: bool = False
+    ) -> RemoteArray:
+        """Copies an array or a `Quantized` to the server. With `name`, also `publish`es it."""
+        if writable and name is None:
+            raise ValueError("writable needs a name; an unnamed array can always be written")
         tensor = as_tensor(array)
         if isinstance(tensor, np.ndarray | Quantized):
             remote = resident.upload(self._session, self, tensor)
         else:
             remote = self.convert(tensor, keep=True)
         if name is not None:
-            self.publish({name: remote})
+            self.publish({name: remote}, writable=writable)
         return remote
 
     def zeros(self, shape: int | Sequence[int], dtype: DTypeLike = np.float64) -> RemoteArray:
@@ -246,20 +251,21 @@ class Client(Operations[Any]):
         """A copy in this process. Unlike `array.numpy()`, it leaves a quantized array quantized."""
         return resident.fetch(self._session, self, unwrapped(array))
 
-    def publish(self, arrays: Mapping[str, RemoteArray]) -> None:
+    def publish(self, arrays: Mapping[str, RemoteArray], *, writable: bool = False) -> None:
         """Names whole arrays in one atomic step, replacing any that had those names.
 
-        They become read-only, can be had with `get` by other clients, and outlive this one.
+        They can be had with `get` by other clients, and outlive this one. They become read-only
+        for good, unless `writable` lets all of the tenant's clients update them.
         """
         arrays = {name: unwrapped(array) for name, array in arrays.items()}
         request = buffer_pb2.PublishBuffersRequest()
         for name, array in arrays.items():
             if not array._view.is_whole:
                 raise ValueError(f"{name!r} is a view; publish a copy, such as `gpu.put(view)`")
-            request.buffers.add(id=array.id, name=name)
+            request.buffers.add(id=array.id, name=name, writable=writable)
         shielded(catalog.publish, self._session, request)
         for name, array in arrays.items():
-            array._buffer.mark_published(name)
+            array._buffer.mark_published(name, writable)
 
     def get(self, name: str) -> RemoteArray:
         """The array that was published under `name`.
