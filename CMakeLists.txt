@@ -40,6 +40,7 @@ add_link_options(LINKER:--as-needed)
 include_directories(${PROJECT_SOURCE_DIR})
 
 include(cmake/Testing.cmake)
+include(cmake/Unity.cmake)
 
 foreach(folder proto common common/files kernels server client/cpp client/load client/cli
     client/blas client/tests examples tests bench)

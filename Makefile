@@ -14,6 +14,8 @@ export CCACHE_BASEDIR := $(CURDIR)
 BINUTILS := $(ENV)/bin/x86_64-conda-linux-gnu-
 NINJA := $(ENV)/bin/ninja -C $(BUILD) -j $(JOBS)
 SOURCES = $(shell git ls-files --cached --others --exclude-standard '*.cc' '*.h' '*.cu' '*.cuh')
+# What `demo` and `serve` run. Without a GPU's driver they need not compile the kernels.
+SERVER ?= $(if $(wildcard /dev/nvidiactl /dev/dxg),gemmd,gemmd-cpu)
 # Release 0.1.0, which test-compatibility holds every later commit to.
 RELEASE := bebc7f07b219df089a22fb895c0ac1f6e1f75179
 
@@ -25,12 +27,12 @@ help: ## List the targets
 	sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST) | expand -t 20
 
 demo: $(BUILD)/build.ninja ## Start a server, run checked products through it, stop it
-	$(NINJA) gemmd gemmd-demo
-	scripts/with-server $(BUILD)/bin/gemmd $(BUILD)/bin/gemmd-demo
+	$(NINJA) $(SERVER) gemmd-demo
+	scripts/with-server $(BUILD)/bin/$(SERVER) $(BUILD)/bin/gemmd-demo
 
 serve: $(BUILD)/build.ninja ## Run a server; pass flags in ARGS
-	$(NINJA) gemmd gemmctl
-	$(BUILD)/bin/gemmd $(ARGS)
+	$(NINJA) $(SERVER) gemmctl
+	$(BUILD)/bin/$(SERVER) $(ARGS)
 
 build: $(BUILD)/build.ninja ## Build everything, or TARGETS, into build/bin and build/lib
 	$(NINJA) $(TARGETS)

@@ -17,14 +17,22 @@ function(gemmd_add_tidy_stamps directory)
     get_target_property(sources ${target} SOURCES)
     get_target_property(binary_dir ${target} BINARY_DIR)
     list(FILTER sources INCLUDE REGEX "^[^/].*\\.cc$")
+    set(objects ${binary_dir}/CMakeFiles/${target}.dir)
+    set(folder ${directory})
+    get_target_property(unity ${target} UNITY_BUILD)
+    if(unity AND sources)
+      set(folder ${objects})
+      set(sources Unity/unity_0_cxx.cxx)
+    endif()
     foreach(source IN LISTS sources)
-      set(object ${binary_dir}/CMakeFiles/${target}.dir/${source}.o)
+      set(object ${objects}/${source}.o)
       add_custom_command(OUTPUT ${object}.tidy
         COMMAND ${CLANG_TIDY} --quiet -p ${PROJECT_BINARY_DIR} ${tidy_includes}
-          --extra-arg=-Wno-unknown-warning-option ${directory}/${source}
+          --config-file=${PROJECT_SOURCE_DIR}/.clang-tidy
+          --extra-arg=-Wno-unknown-warning-option ${folder}/${source}
         COMMAND ${CMAKE_COMMAND} -E touch ${object}.tidy
         DEPENDS ${object} ${PROJECT_SOURCE_DIR}/.clang-tidy
-        COMMENT "clang-tidy ${source}" VERBATIM)
+        COMMENT "clang-tidy ${target}: ${source}" VERBATIM)
       set_property(GLOBAL APPEND PROPERTY GEMMD_TIDY_STAMPS ${object}.tidy)
     endforeach()
   endforeach()

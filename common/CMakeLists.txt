@@ -12,3 +12,4 @@ add_library(gemmd_wire STATIC
   wire/attendant.cc wire/error_details.cc wire/event_engine.cc wire/listener.cc wire/poller.cc
   wire/socket.cc)
 target_link_libraries(gemmd_wire PUBLIC gemmd_proto absl::check absl::flat_hash_map)
+gemmd_unity(gemmd_wire)

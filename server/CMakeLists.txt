@@ -15,6 +15,7 @@ function(gemmd_layer name folder)
   list(TRANSFORM arg_SOURCES PREPEND "${folder}")
   add_library(${name} STATIC ${arg_SOURCES})
   target_link_libraries(${name} PUBLIC ${arg_USES})
+  gemmd_unity(${name})
 endfunction()
 
 # A request is allocated on one thread and freed on another, in many small pieces and a few large
@@ -26,6 +27,8 @@ target_link_libraries(gemmd_allocator INTERFACE ${TCMALLOC})
 add_executable(gemmd main.cc)
 target_link_libraries(gemmd PRIVATE gemmd_allocator gemmd_server gemmd_cpu gemmd_cuda)
 install(TARGETS gemmd RUNTIME DESTINATION bin)
+add_executable(gemmd-cpu cpu_main.cc)
+target_link_libraries(gemmd-cpu PRIVATE gemmd_allocator gemmd_server gemmd_cpu)
 
 gemmd_layer(gemmd_server ""
   SOURCES config.cc flag_reader.cc server.cc

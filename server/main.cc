@@ -1,4 +1,4 @@
-// gemmd: the one place that names the concrete backends.
+// gemmd: the server with both backends.
 #include <absl/log/log.h>
 
 #include "server/backend/cpu/cpu_backend.h"

@@ -12,7 +12,8 @@ namespace gemmd::server {
 namespace {
 
 // Calls `visit(part, ordinal)` for the message and everything in it.
-void ForEachPart(const Message& message, absl::FunctionRef<void(const Message&, int64_t)> visit) {
+void ForEachMessage(const Message& message,
+                    absl::FunctionRef<void(const Message&, int64_t)> visit) {
   int64_t ordinal = 0;
   visit(message, ordinal);
   ForEachNested(message, [&](const Message& part, const Message&) { visit(part, ++ordinal); });
@@ -34,7 +35,7 @@ ReplyTemplate::ReplyTemplate(std::unique_ptr<Message> response,
     by_part.emplace(delivery.part, &delivery);
     only_bytes_ &= delivery.kind == Delivery::Kind::kBytes;
   }
-  ForEachPart(*response_, [&](const Message& part, int64_t ordinal) {
+  ForEachMessage(*response_, [&](const Message& part, int64_t ordinal) {
     if (const auto found = by_part.find(&part); found != by_part.end()) {
       places_.push_back({ordinal, *found->second});
     }
@@ -45,7 +46,7 @@ void ReplyTemplate::Fill(Message& response, Bindings& bindings,
                          absl::FunctionRef<std::string_view(int)> id_of) const {
   response.MergeFrom(*response_);
   auto place = places_.begin();
-  ForEachPart(response, [&](const Message& part, int64_t ordinal) {
+  ForEachMessage(response, [&](const Message& part, int64_t ordinal) {
     if (place == places_.end() || place->ordinal != ordinal) return;
     const Delivery& delivery = place++->delivery;
     auto result = [&] { return std::move(bindings.results[delivery.index]); };

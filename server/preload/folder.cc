@@ -21,7 +21,7 @@ namespace {
 using Kind = FolderFile::Kind;
 
 // Links can make a loop.
-constexpr int kDeepest = 8;
+constexpr int kDeepestFolder = 8;
 
 std::string StampOf(const struct stat& status) {
   auto nanos = [](timespec time) { return absl::ToUnixNanos(absl::TimeFromTimespec(time)); };
@@ -46,7 +46,7 @@ std::optional<Kind> KindOf(std::string_view name) {
 // `prefix` is empty or ends with a slash.
 absl::Status Walk(const std::string& folder, const std::string& prefix,
                   std::vector<FolderFile>& files) {
-  if (std::ranges::count(prefix, '/') > kDeepest) {
+  if (std::ranges::count(prefix, '/') > kDeepestFolder) {
     return absl::InvalidArgumentError(
         absl::StrCat("has folders nested too deeply, at ", Quoted(prefix)));
   }

@@ -15,7 +15,8 @@ function(gemmd_instrument target)
 endfunction()
 
 # gemmd_copy(NAME OF TARGET... [MATCHING REGEX] WITH FLAG...)
-# Objects that a program links in place of those sources of those targets.
+# Objects that a program links in place of those sources of those targets. A library that is
+# compiled as one file can only be replaced whole.
 function(gemmd_copy name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" MATCHING "OF;WITH")
   add_library(${name} OBJECT)
@@ -26,12 +27,17 @@ function(gemmd_copy name)
     list(FILTER sources INCLUDE REGEX "${arg_MATCHING}.*\\.cc$")
     list(TRANSFORM sources PREPEND ${folder}/)
     target_sources(${name} PRIVATE ${sources})
+    get_target_property(unity ${original} UNITY_BUILD)
+    if(unity)
+      set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${original})
+    endif()
     target_link_libraries(${name} PUBLIC ${libraries})
     target_include_directories(${name} PRIVATE
       $<TARGET_PROPERTY:${original},INCLUDE_DIRECTORIES>)
   endforeach()
   # Or clang-tidy would check each source once more.
-  set_target_properties(${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+  set_target_properties(${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF
+    UNITY_BUILD ON UNITY_BUILD_MODE GROUP UNITY_BUILD_RELOCATABLE ON)
   gemmd_instrument(${name} ${arg_WITH})
 endfunction()
 
@@ -40,8 +46,7 @@ gemmd_copy(asan_programs OF gemmd_base gemmd_buffers gemmd_planner gemmd_program
 gemmd_copy(asan_decoders OF gemmd_decode WITH ${covered})
 gemmd_copy(asan_cpu OF gemmd_cpu WITH ${asan})
 gemmd_copy(asan_scheduler OF gemmd_batching gemmd_scheduler WITH ${asan})
-gemmd_copy(asan_parsers OF gemmd_auth gemmd_files gemmd_preload
-  MATCHING "(model_config|npy|safetensors|scale_fit|shards|siblings|tokens|weights)" WITH ${covered} -O1)
+gemmd_copy(asan_parsers OF gemmd_auth gemmd_files gemmd_preload WITH ${covered} -O1)
 
 add_executable(gemmd-asan $<TARGET_OBJECTS:gemmd-planned>)
 target_link_libraries(gemmd-asan PRIVATE
