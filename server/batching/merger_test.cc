@@ -109,6 +109,17 @@ TEST_F(MergerTest, AnOpMergesOnlyInTheWaysThatItDeclares) {
     return std::pair(Can(Merging::kStackRows, call, call), Can(Merging::kStackBatch, call, call));
   };
   EXPECT_EQ(ways("top_k {input {value: 'd'} k: 1}"), std::pair(true, true));
+  EXPECT_EQ(ways("reduce {input {value: 'd'} reduction: REDUCTION_SUM axis: AXIS_COLUMNS}"),
+            std::pair(true, true));
+  // These would reach from one caller's rows into the next one's.
+  EXPECT_EQ(ways("reduce {input {value: 'd'} reduction: REDUCTION_SUM axis: AXIS_ROWS}"),
+            std::pair(false, true));
+  EXPECT_EQ(ways("convert {input {value: 'd' view {shape: [2, 2] strides: [1, 2]}}}"),
+            std::pair(false, true));
+  EXPECT_EQ(
+      ways(
+          "gather {input {value: 'd'} indices {rows: 2 cols: 1 integers: [1, 0]} axis: AXIS_ROWS}"),
+      std::pair(false, false));
   // One scale would cover the rows of all callers.
   EXPECT_EQ(ways("quantize {input {value: 'd'} quantization {recipe: RECIPE_PER_TENSOR}}"),
             std::pair(false, true));

@@ -121,7 +121,9 @@ absl::StatusOr<ArrayView> ArrayView::Read(const v1::View& view, const Layout& ma
     return Invalid(field, "is set, but f4_e2m1 elements have no views; use a window");
   ABSL_ASSIGN_OR_RETURN(std::vector<Mode> modes, ReadModes(view, field));
   const int64_t elements = matrix.elements();
-  if (view.offset() < 0 || view.offset() > elements) {
+  // An open axis may have no steps at all, however far in it starts.
+  const bool open = std::ranges::count(modes, kOpen, &Mode::extent) > 0;
+  if (view.offset() < 0 || (view.offset() > elements && !open)) {
     return Error(Reason::kOutOfBounds, field / "offset", " is ", view.offset(),
                  ", but the matrix has ", elements, " elements");
   }

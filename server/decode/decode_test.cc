@@ -1,4 +1,5 @@
 // Which requests share a program, and what decoding costs. The conformance suite has the answers.
+#include <absl/strings/str_join.h>
 #include <absl/strings/substitute.h>
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -74,6 +75,61 @@ TEST_F(DecodeTest, AProgramThatLookedAtAPayloadIsNotShared) {
         sizes));
   };
   EXPECT_NE(grouped("\\1\\1")->constants.back(), grouped("\\2\\0")->constants.back());
+}
+
+TEST_F(DecodeTest, AViewIsCopiedOnlyWhereItsOpCannotFollowItsStrides) {
+  const auto steps = [&](std::string_view op, std::string_view view) {
+    const std::string matrix =
+        absl::Substitute("{type: DATA_TYPE_U8 rows: 8 cols: 8 buffer {id: 'p'} view {$0}}", view);
+    const auto decoded = Decode(absl::StrCat("ops {", absl::Substitute(op, matrix), "}"));
+    std::vector<std::string_view> names;
+    for (const Step& step : decoded->program->flow().steps) names.push_back(NameOf(step.op));
+    return absl::StrJoin(names, " ");
+  };
+  constexpr std::string_view kNegate = "elementwise {function: FUNCTION_NEGATE x $0}";
+  constexpr std::string_view kTopK = "top_k {k: 1 input $0}";
+  EXPECT_EQ(steps(kTopK, "shape: [2, 2, 4, 4]"), "top_k");
+  EXPECT_EQ(steps(kTopK, "shape: [4, 8, 2] strides: [2, 8, 1]"), "top_k");
+  EXPECT_EQ(steps(kTopK, "shape: [4, 4] strides: [16, 2]"), "convert top_k");
+  EXPECT_EQ(steps(kNegate, "shape: [4, 4] strides: [16, 2]"), "elementwise");
+  EXPECT_EQ(steps(kNegate, "shape: [2, 4, 4, 2] strides: [32, 2, 8, 1]"), "rearrange elementwise");
+}
+
+TEST_F(DecodeTest, TheScoresOfASearchOrOfAttentionNeverExistWhole) {
+  Add({.id = "table", .bytes = 4 << 20});
+  const auto scratch_mib = [&](std::string_view ops) {
+    const auto decoded = Decode(absl::Substitute(ops, "type: DATA_TYPE_F32 buffer {id: 'table'}"));
+    return backend->Compile(decoded->program->flow(), NeverInterrupt).value()->arena().bytes() >>
+           20;
+  };
+  // 4 GiB of scores each.
+  EXPECT_LT(scratch_mib(R"(
+      ops {gemm {a {$0 rows: 1024 cols: 1} b {$0 rows: 1 cols: 1048576} output {name: 'dot'}}}
+      ops {elementwise {function: FUNCTION_MULTIPLY x {$0 rows: 1 cols: 1048576} y {value: 'dot'}
+                        output {name: 'cosine'}}}
+      ops {top_k {k: 5 input {value: 'cosine'}}})"),
+            130);
+  EXPECT_LT(scratch_mib(R"(
+      ops {attention {query {$0 rows: 32768 cols: 1} key {$0 rows: 32768 cols: 1}
+                      value {$0 rows: 32768 cols: 1}}})"),
+            66);
+}
+
+TEST_F(DecodeTest, ACheckThatFailsInOneRoundFailsTheRun) {
+  // The index is out of range in the first round alone.
+  Add({.id = "index", .bytes = 1})->data()[0] = std::byte{2};
+  auto request = FromText<v1::ExecuteRequest>(absl::Substitute(
+      R"(ops {gather {input {rows: 2 cols: 1 values: [1, 2]} indices {$0} axis: AXIS_ROWS}}
+         ops {elementwise {function: FUNCTION_XOR x {$0} y {$0} output {buffer {id: 'index'}}}})",
+      "type: DATA_TYPE_U8 rows: 1 cols: 1 buffer {id: 'index'}"));
+  const Programs::Bound bound = Bind(request).value();
+  const Program& program = *bound.decoded->program;
+  for (const Reason reason : {Reason::kDeviceCheck, Reason::kNone}) {
+    Bindings bindings = bound.bindings();
+    bindings.repeat = 2;
+    ASSERT_TRUE(RunOnce(*backend, *lane, program.flow(), bindings).ok());
+    EXPECT_EQ(ReasonOf(program.CheckResults(bindings)), reason);
+  }
 }
 
 TEST_F(DecodeTest, TheOverlapCheckHasOneBudgetForAllOps) {

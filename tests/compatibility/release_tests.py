@@ -23,6 +23,14 @@ PRIVATE = {
     "test_a_token_file_is_read_however_it_was_saved_and_again_later": "gemmd._fleet",
 }
 
+# With today's client too. Each expects an error for something that works now.
+LIFTED_LIMITS = {
+    "test_bad_arguments_are_named[a4-b4-settings4-TypeError-cannot hold a bool]",
+    "test_what_a_window_cannot_express_is_refused[shape0-index0-step of 1]",
+    "test_what_a_window_cannot_express_is_refused[shape2-index2-only integers]",
+    "test_what_a_window_cannot_express_is_refused[shape4-0-last two axes]",
+}
+
 OLD_CLIENT = Path(gemmd.__file__).is_relative_to(os.environ["GEMMD_RELEASE"])
 
 
@@ -32,6 +40,7 @@ def pytest_configure() -> None:
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Function]) -> None:
-    left_out = OF_ITS_TIME if OLD_CLIENT else PRIVATE
-    config.hook.pytest_deselected(items=[item for item in items if item.originalname in left_out])
-    items[:] = [item for item in items if item.originalname not in left_out]
+    names = set(OF_ITS_TIME) if OLD_CLIENT else {*PRIVATE, *LIFTED_LIMITS}
+    left_out = [item for item in items if names & {item.originalname, item.name}]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]

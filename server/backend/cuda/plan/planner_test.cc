@@ -197,6 +197,22 @@ TEST(PlannerTest, StopsWhenItIsInterruptedOrThePlanOutgrowsItsRequest) {
   EXPECT_EQ(ReasonOf(plan(1 << 30, NeverInterrupt)), Reason::kLimitExceeded);
 }
 
+TEST(PlannerTest, ReducesAFewLongRowsInSegments) {
+  const auto launches = [](const Layout& input) {
+    Dataflow flow;
+    flow.steps.push_back(
+        {ops::Reduce<View>{.input = {flow.AddTemporary(input)},
+                           .output = flow.AddTemporary(Layout::RowMajor(kF32, input.rows, 1))}});
+    PickyOracle oracle;
+    return Plan(flow, kHopper, oracle).value().size();
+  };
+  EXPECT_EQ(launches(Layout::RowMajor(kF32, 4, 1 << 20)), 2);
+  EXPECT_EQ(launches(Layout::RowMajor(kF32, 4096, 1 << 20)), 1);
+  EXPECT_EQ(launches(Layout::RowMajor(kF32, 4096, 4096)), 1);
+  // Each thread then has a row to itself, so it takes many more rows to fill the GPU.
+  EXPECT_EQ(launches(Layout::ColumnMajor(kF32, 4096, 4096)), 2);
+}
+
 TEST(LibraryDefectsTest, ApplyByGpuVersionAndAlgorithm) {
   const auto strikes = [](int capability, int version, int64_t k, LtAlgorithmTraits algorithm) {
     const LtShape::Matrix f16 = {static_cast<int64_t>(kF16), k, 0, 256};
