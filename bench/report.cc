@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
+#include <cstdlib>
 #include <exception>
 #include <iostream>
 #include <span>
@@ -43,6 +44,11 @@ int RunCases(int argc, char** argv, const std::vector<Case>& cases) {
     std::fprintf(stderr, "  took %.1f s\n", took.count());
   }
   return status;
+}
+
+uint32_t Seed() {
+  const char* text = std::getenv("GEMMD_BENCH_SEED");
+  return text != nullptr ? std::stoul(text) : 1;
 }
 
 double Median(std::vector<double> values) {

@@ -2,6 +2,7 @@
 // `run-bench` gathers those lines into a table and bench.json.
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <string>
 #include <vector>
@@ -41,6 +42,9 @@ struct Case {
 // Runs the cases whose names start with one of the arguments, or all if there are none, and goes
 // on after a failure. Returns the exit status: 1 if a case failed.
 int RunCases(int argc, char** argv, const std::vector<Case>& cases);
+
+// What families of problems are drawn from: GEMMD_BENCH_SEED, which `run-bench --seed` sets, or 1.
+uint32_t Seed();
 
 // Requires at least one value.
 double Median(std::vector<double> values);

@@ -46,6 +46,12 @@ CublasOptions BlockScales(const ops::Product<Tensor>& product) {
   }};
 }
 
+server::Product AlignedLike(Workbench& bench, const server::Product& product, DataType type) {
+  const Problem plain =
+      ProblemOf(type, type, product.m(), RoundUp(product.n(), 8), RoundUp(product.k(), 8));
+  return {{bench.Random(plain.a)}, {bench.Random(plain.b)}, {.d = bench.Random(plain.d)}};
+}
+
 }  // namespace
 
 Outcome Race(cudaStream_t stream, const std::function<void()>& ours,
@@ -72,7 +78,10 @@ Problem ProblemOf(DataType operands, DataType result, int64_t m, int64_t n, int6
 
 ProductOutcome Contest(const Problem& problem) {
   Workbench bench;
-  const int sets = SetsFor(problem.a.SpanBytes() + problem.b.SpanBytes() + problem.d.SpanBytes());
+  // Quantized weights take as little as a quarter of the room of their values.
+  const int shrunk = problem.library && problem.b_recipe != Recipe::kNone ? 4 : 1;
+  const int sets =
+      SetsFor(problem.a.SpanBytes() + problem.b.SpanBytes() / shrunk + problem.d.SpanBytes());
   const std::vector<View> a = bench.Random(problem.a, sets);
   const std::vector<View> b = bench.Random(problem.b, sets);
   const std::vector<View> d = bench.Random(problem.d, sets);
@@ -81,16 +90,21 @@ ProductOutcome Contest(const Problem& problem) {
                                    : bench.Quantized(values, recipe, columnwise, problem.swizzled);
   };
   const ops::Arithmetic<View> arithmetic = {.accumulator = ops::AccumulatorFor({problem.d.type}),
+                                            .activation = problem.activation,
                                             .precision = problem.precision};
+  const View bias =
+      problem.bias ? Broadcast(bench.Random(Layout::RowMajor(problem.d.type, 1, problem.d.cols)),
+                               problem.d.batch, problem.d.rows, problem.d.cols)
+                   : View{};
   std::vector<server::Op> steps;
   server::Product ours;
   server::Product theirs;
   std::vector<ops::Product<Tensor>> calls;
   for (int set = 0; set < sets; ++set) {
-    ours = {operand(a[set], problem.a_recipe, false),
-            operand(b[set], problem.b_recipe, true),
-            {.d = d[set]}};
-    theirs = problem.library_unquantized ? server::Product{{a[set]}, {b[set]}, ours.results} : ours;
+    ours = {operand(a[set], problem.a_recipe, problem.a_across_k),
+            operand(b[set], problem.b_recipe, !problem.b_across_k),
+            {.bias = bias, .d = d[set]}};
+    theirs = problem.library ? AlignedLike(bench, ours, *problem.library) : ours;
     steps.emplace_back(server::Gemm{arithmetic, {ours}});
     calls.push_back(
         theirs.Map([&](const View& view, ops::Access) { return bench.TensorOf(view); }));
@@ -119,8 +133,8 @@ ProductOutcome Contest(const Problem& problem) {
   Pair errors;
   bench.Poison(d.back());
   bench.Enqueue(plan);
-  errors.ours = bench.CheckProduct(ours);
-  bench.Poison(d.back());
+  errors.ours = bench.CheckProduct(ours, problem.activation);
+  bench.Poison(theirs.results.d);
   library[0].run();
   errors.baseline = bench.CheckProduct(theirs);
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -32,9 +33,13 @@ struct Problem {
   Recipe a_recipe = Recipe::kNone;
   Recipe b_recipe = Recipe::kNone;
   bool swizzled = false;
-  // Whether the library gets the values from before they were quantized, since it refuses the
-  // recipe.
-  bool library_unquantized = false;
+  // Whether the lines of a recipe run across k, rather than along it.
+  bool a_across_k = false;
+  bool b_across_k = false;
+  bool bias = false;
+  Activation activation = Activation::kNone;
+  // When set, the library gets the plain product of aligned matrices of this type instead.
+  std::optional<DataType> library;
   Precision precision = Precision::kFull;
   double seconds = 0.02;
   // Whether both sides are replayed from CUDA graphs. Otherwise the host sets the pace of any

@@ -5,6 +5,7 @@
 
 #include "bench/kernels/cases.h"
 #include "bench/kernels/contest.h"
+#include "bench/kernels/family.h"
 
 namespace gemmd::bench {
 namespace {
@@ -18,7 +19,7 @@ Problem Cube(DataType operands, DataType result, int64_t side) {
 void Measure(const Reporter& reporter, const std::string& shape, const Problem& problem,
              double target) {
   const ProductOutcome outcome = Contest(problem);
-  reporter.LowerIsBetter({shape, outcome.library + (problem.library_unquantized ? " in BF16" : ""),
+  reporter.LowerIsBetter({shape, outcome.library + (problem.library ? " in BF16" : ""),
                           outcome.microseconds.ours, outcome.microseconds.baseline, "us", target});
 }
 
@@ -46,7 +47,8 @@ void MeasureMxDense(const Reporter& reporter) {
   for (const Recipe recipe : {Recipe::kMxfp8, Recipe::kNvfp4}) {
     Problem problem = Cube(kBF16, kBF16, 8192);
     problem.a_recipe = problem.b_recipe = recipe;
-    problem.swizzled = problem.library_unquantized = true;
+    problem.swizzled = true;
+    problem.library = kBF16;
     Measure(reporter, recipe == Recipe::kMxfp8 ? "MXFP8 8192^3" : "NVFP4 8192^3", problem, 0.85);
   }
 }
@@ -57,8 +59,10 @@ void MeasureWeights(const Reporter& reporter, Recipe recipe, double target) {
       Problem problem = ProblemOf(kBF16, kBF16, rows, 8192, 8192);
       problem.b_recipe = recipe;
       problem.swizzled = swizzled;
-      problem.library_unquantized = true;
-      Measure(reporter, absl::StrCat(rows, " x 8192^2, ", swizzled ? "swizzled" : "compact"),
+      problem.library = kBF16;
+      Measure(reporter,
+              absl::StrCat(NameOf(kBF16, recipe), " ", rows, " x 8192^2, ",
+                           swizzled ? "swizzled" : "compact"),
               problem, target);
     }
   }
@@ -84,10 +88,11 @@ std::vector<Case> LargeProductCases() {
   return {{"kernel/dense", MeasureDense},
           {"kernel/odd", MeasureOdd},
           {"kernel/mx_dense", MeasureMxDense},
-          {"kernel/weights_fp8",
-           [](const Reporter& reporter) { MeasureWeights(reporter, Recipe::kMxfp8, 1.2); }},
-          {"kernel/weights_fp4",
-           [](const Reporter& reporter) { MeasureWeights(reporter, Recipe::kNvfp4, 1.5); }},
+          {"kernel/few_rows",
+           [](const Reporter& reporter) {
+             MeasureWeights(reporter, Recipe::kMxfp8, 1.2);
+             MeasureWeights(reporter, Recipe::kNvfp4, 1.5);
+           }},
           {"kernel/fp32_split", MeasureSplit}};
 }
 

@@ -1,9 +1,13 @@
 #include "bench/kernels/workbench.h"
 
+#include <algorithm>
 #include <cmath>
 #include <stdexcept>
 
 #include "bench/kernels/device.h"
+#include "common/ops/element_math.h"
+#include "common/tensor/elements.h"
+#include "server/backend/cpu/cpu_backend.h"
 
 namespace gemmd::bench {
 namespace {
@@ -54,14 +58,26 @@ Workbench::Workbench() : lane_(TheLane()) {}
 
 View Workbench::Allocate(const Layout& layout) {
   const int64_t bytes = layout.SpanBytes();
-  const int index = static_cast<int>(slots_.size());
-  slots_.push_back({.bytes = bytes, .buffer = index});
+  slots_.push_back({.bytes = bytes, .buffer = static_cast<int>(bindings_.buffers.size())});
   bindings_.buffers.push_back(std::make_shared<OwnedMemory>(AllocateDevice(bytes), bytes));
-  return {layout, index};
+  return {layout, static_cast<int>(slots_.size()) - 1};
+}
+
+View Workbench::Temporary(const Layout& layout) {
+  slots_.push_back({.bytes = layout.SpanBytes()});
+  return {layout, static_cast<int>(slots_.size()) - 1};
+}
+
+View Workbench::Integers(const std::vector<int64_t>& values) {
+  const View view = Allocate(Layout::RowMajor(DataType::kI64, std::ssize(values), 1));
+  bench::Check(cudaMemcpyAsync(TensorOf(view).data, values.data(), view.SpanBytes(),
+                               cudaMemcpyHostToDevice, stream()),
+               "uploading");
+  return view;
 }
 
 Tensor Workbench::TensorOf(const View& view) const {
-  return {view, view ? bindings_.buffers[view.slot]->data() + view.offset : nullptr};
+  return {view, view ? bindings_.buffers[slots_[view.slot].buffer]->data() + view.offset : nullptr};
 }
 
 View Workbench::Random(const Layout& layout) {
@@ -94,12 +110,20 @@ std::shared_ptr<const server::CudaExecutable> Workbench::Compile(
   return *std::move(executable);
 }
 
-void Workbench::RunOnce(server::Op op) {
-  Check(lane_.Run(*Compile({std::move(op)}), bindings_, [](double) { return absl::OkStatus(); })
+void Workbench::RunOnce(std::vector<server::Op> ops) {
+  Check(lane_.Run(*Compile(std::move(ops)), bindings_, [](double) { return absl::OkStatus(); })
             .status());
 }
 
 Operand Workbench::Quantized(const View& values, Recipe recipe, bool columnwise, bool swizzled) {
+  const std::vector<server::Op> ops = Quantizing(values, recipe, columnwise, swizzled);
+  RunOnce(ops);
+  return std::get<ops::Quantize<View>>(ops.back()).output;
+}
+
+std::vector<server::Op> Workbench::Quantizing(const View& values, Recipe recipe, bool columnwise,
+                                              bool swizzled) {
+  std::vector<server::Op> ops;
   Layout elements = values;
   elements.type = HasFp4Elements(recipe) ? DataType::kF4E2M1 : DataType::kF8E4M3;
   ops::Quantize<View> op = {.input = values,
@@ -116,10 +140,10 @@ Operand Workbench::Quantized(const View& values, Recipe recipe, bool columnwise,
     const Recipe grouping = recipe == Recipe::kNvfp4 ? Recipe::kPerTensor : recipe;
     const ScaleShape groups = ScaleShapeOf(grouping, lines.rows, lines.cols);
     op.amax = Allocate(Layout::RowMajor(DataType::kF32, groups.lines, groups.blocks, values.batch));
-    RunOnce(ops::Amax<View>{grouping, lines, op.amax});
+    ops.emplace_back(ops::Amax<View>{grouping, lines, op.amax});
   }
-  RunOnce(op);
-  return op.output;
+  ops.emplace_back(op);
+  return ops;
 }
 
 int Workbench::Plan(std::vector<server::Op> ops) {
@@ -141,14 +165,14 @@ std::vector<double> Workbench::Values(const Operand& operand) {
   const View& elements = operand.elements;
   const View copy =
       Allocate(Layout::RowMajor(DataType::kF64, elements.rows, elements.cols, elements.batch));
-  RunOnce(ops::Convert<View>{operand, copy});
+  RunOnce({ops::Convert<View>{operand, copy}});
   std::vector<double> values = Download<double>(TensorOf(copy).data, copy.elements());
   slots_.pop_back();
   bindings_.buffers.pop_back();
   return values;
 }
 
-double Workbench::CheckProduct(const server::Product& batch) {
+double Workbench::CheckProduct(const server::Product& batch, Activation activation) {
   // The last member's last rows and columns, from a block boundary on.
   const auto product =
       batch.Map([&](const View& view, ops::Access) { return Member(view, batch.batch() - 1); });
@@ -162,6 +186,9 @@ double Workbench::CheckProduct(const server::Product& batch) {
   const std::vector<double> b = Values(Transposed(Slice(product.b, {0, k}, cols)));
   const std::vector<double> d = Values({Slice(product.results.d, rows, cols)});
   const int64_t count = rows.count * cols.count;
+  const std::vector<double> bias = product.results.bias
+                                       ? Values({Slice(product.results.bias, rows, cols)})
+                                       : std::vector<double>(count);
   const double tolerance = ToleranceOf(product);
   double squared_errors = 0;
   double squared_sums = 0;
@@ -173,6 +200,7 @@ double Workbench::CheckProduct(const server::Product& batch) {
       sum += term;
       squares += term * term;
     }
+    sum = Activate(activation, sum + bias[index]);
     if (!(std::fabs(d[index] - sum) <= tolerance * (std::fabs(sum) + std::sqrt(squares)))) {
       throw std::runtime_error(absl::StrCat("a product is wrong: ", d[index], " for ", sum));
     }
@@ -180,6 +208,37 @@ double Workbench::CheckProduct(const server::Product& batch) {
     squared_sums += sum * sum;
   }
   return std::sqrt(squared_errors / squared_sums);
+}
+
+void Workbench::CheckAgainstCpu(const std::vector<server::Op>& ops) {
+  const std::unique_ptr<server::Backend> cpu = server::NewCpuBackend();
+  server::Bindings copies;
+  for (const auto& buffer : bindings_.buffers) {
+    auto copy = cpu->Allocate(buffer->bytes());
+    Check(copy.status());
+    std::ranges::copy(Download<std::byte>(buffer->data(), buffer->bytes()), (*copy)->data());
+    copies.buffers.push_back(*std::move(copy));
+  }
+  server::Dataflow flow = {slots_};
+  for (const server::Op& op : ops) flow.steps.push_back({op});
+  Check(server::RunOnce(*cpu, *cpu->NewLane(/*urgent=*/false).value(), flow, copies).status());
+
+  ForEachView(ops.back(), [&](const View& view, ops::Access access) {
+    if (!ops::Writes(access)) return;
+    // Codes and indices are exact. One sum may round the other way, and change a 16-bit result.
+    const double tolerance = !IsWideFloat(view.type)       ? 0
+                             : view.type == DataType::kF32 ? 1e-4
+                                                           : 0x1p-7;
+    std::vector<std::byte> got = Download<std::byte>(TensorOf(view).data, view.SpanBytes());
+    const Tensor wanted = {view, copies.buffers[slots_[view.slot].buffer]->data() + view.offset};
+    for (int64_t n = 0; n < view.elements(); n += 1 + view.elements() / 99991) {
+      const auto x = Load<ComplexOf<double>>({view, got.data()}, 0, n / view.cols, n % view.cols);
+      const auto y = Load<ComplexOf<double>>(wanted, 0, n / view.cols, n % view.cols);
+      const bool close = std::fabs(x.re - y.re) <= tolerance * (std::fabs(y.re) + 1e-2);
+      if (!close && x.re != y.re && !(std::isnan(x.re) && std::isnan(y.re)))
+        throw std::runtime_error(absl::StrCat("a result is wrong: ", x.re, " for ", y.re));
+    }
+  });
 }
 
 }  // namespace gemmd::bench

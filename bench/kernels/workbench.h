@@ -25,6 +25,13 @@ class Workbench {
   std::vector<View> Random(const Layout& layout, int count);
   // `values` in a recipe, with the scales that Quantize would give it.
   Operand Quantized(const View& values, Recipe recipe, bool columnwise, bool swizzled);
+  // The ops that would make it. The last is a Quantize.
+  std::vector<server::Op> Quantizing(const View& values, Recipe recipe, bool columnwise,
+                                     bool swizzled);
+  // A column of I64.
+  View Integers(const std::vector<int64_t>& values);
+  // A matrix that exists only while a plan runs.
+  View Temporary(const Layout& layout);
   Tensor TensorOf(const View& view) const;
 
   // Plans ops as one program, and returns its number for Enqueue.
@@ -35,7 +42,10 @@ class Workbench {
 
   // Checks some elements of D against a sum in double precision, relative to the size of its terms,
   // within what its types allow. Returns their relative error in the Frobenius norm.
-  double CheckProduct(const server::Product& product);
+  double CheckProduct(const server::Product& product, Activation activation = Activation::kNone);
+  // Runs ops on the CPU backend, on copies of all matrices, and compares the results, which the GPU
+  // has made already. They have no temporaries, and are not in place.
+  void CheckAgainstCpu(const std::vector<server::Op>& ops);
   // Overwrites a result, so that a check sees only what was written later.
   void Poison(const View& view) const;
   // A slice's values, decoded, row by row.
@@ -52,10 +62,10 @@ class Workbench {
 
   View Allocate(const Layout& layout);
   std::shared_ptr<const server::CudaExecutable> Compile(std::vector<server::Op> ops) const;
-  void RunOnce(server::Op op);
+  void RunOnce(std::vector<server::Op> ops);
 
   server::CudaLane& lane_;
-  std::vector<server::Slot> slots_;  // One for each buffer.
+  std::vector<server::Slot> slots_;  // One for each buffer and temporary.
   server::Bindings bindings_;
   std::vector<std::unique_ptr<Planned>> plans_;
 };
