@@ -40,15 +40,14 @@ def main() -> None:
     with gemmd.connect() as gpu:
         table = gpu.put(embeddings)
         # One call: only the best scores come back, and the rest never exist all at once.
-        search = gpu.program()
-        scores, indices = search.run(*search.top_k(search.matmul(queries, table.T), HITS))
+        scores, indices = gpu.search(table, queries, HITS, "cosine")
 
     for text, row_scores, row_indices in zip(texts, scores, indices, strict=True):
         print(text)
         for score, index in zip(row_scores, row_indices, strict=True):
             print(f"  {score:.2f}  {names[index]}: {documents[names[index]]}")
 
-    local = queries @ embeddings.T
+    local = queries @ embeddings.T  # The embeddings have a length of 1.
     np.testing.assert_allclose(scores, -np.sort(-local)[:, :HITS], atol=1e-5)
     np.testing.assert_allclose(scores, np.take_along_axis(local, indices, axis=1), atol=1e-5)
     print(f"The best of {len(names)} functions agree with NumPy.")

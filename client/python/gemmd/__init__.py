@@ -38,8 +38,10 @@ from gemmd._graph.value import Value
 from gemmd._local import local
 from gemmd._ops.products import Activation
 from gemmd._ops.quantization import Quantization
+from gemmd._ops.search import Metric
 from gemmd._ops.swizzles import Group
 from gemmd._program import PreparedProgram, Program
+from gemmd._table import Table
 
 __version__ = "0.2.0"
 
@@ -59,6 +61,7 @@ __all__ = [
     "Interleaved",
     "InternalError",
     "InvalidArgumentError",
+    "Metric",
     "NotFoundError",
     "Operand",
     "Orientation",
@@ -71,6 +74,7 @@ __all__ = [
     "Recipe",
     "RemoteArray",
     "ResourceExhaustedError",
+    "Table",
     "UnauthenticatedError",
     "UnavailableError",
     "Value",

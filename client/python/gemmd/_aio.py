@@ -16,7 +16,7 @@ _Parameters = ParamSpec("_Parameters")
 _MOST_CALLS = 128
 _METHODS = frozenset(
     [name for name in dir(Operations) if not name.startswith("_")]
-    + ["put", "zeros", "fetch", "get", "publish", "delete", "buffers", "info"]
+    + ["put", "zeros", "fetch", "get", "publish", "table", "delete", "buffers", "info"]
 )
 
 
@@ -32,9 +32,9 @@ os.register_at_fork(after_in_child=_workers.cache_clear)
 class Aio:
     """The client's methods as coroutines, as in `await gpu.aio.matmul(a, b)`.
 
-    It has every operation, and `put`, `zeros`, `fetch`, `get`, `publish`, `delete`, `buffers` and
-    `info`. Each takes and gives what the client's own does. All the work happens on other threads,
-    so leave the operands alone until the call has ended.
+    It has every operation, and `put`, `zeros`, `fetch`, `get`, `publish`, `table`, `delete`,
+    `buffers` and `info`. Each takes and gives what the client's own does. All the work happens on
+    other threads, so leave the operands alone until the call has ended.
 
     Cancelling the task cancels the call. One that the server has already started may still write
     its destinations.
@@ -50,7 +50,7 @@ class Aio:
         *arguments: _Parameters.args,
         **settings: _Parameters.kwargs,
     ) -> _T:
-        """Awaits a function that blocks on gemmd, such as a `PreparedProgram` or `program.run`."""
+        """Awaits a function that blocks on gemmd, such as a `PreparedProgram` or `table.add`."""
         scope = Scope()
         work = functools.partial(function, *arguments, **settings)
         try:

@@ -23,15 +23,19 @@ from gemmd._errors import make_error
 from gemmd._futures import Futures
 from gemmd._graph.operands import Destination, Operand, as_tensor
 from gemmd._graph.quantized import Quantized
+from gemmd._graph.recipes import Recipe
 from gemmd._graph.remote_array import RemoteArray, unwrapped
 from gemmd._graph.value import Value
 from gemmd._graph.view import Shape
 from gemmd._ops.base import replayable
 from gemmd._ops.operations import Operations
 from gemmd._ops.products import Precision, Products
+from gemmd._ops.search import Metric
 from gemmd._ops.swizzles import Group, mxfp8_scales_size
 from gemmd._program import Program
 from gemmd._replay import Replays
+from gemmd._table import Table, open_table
+from gemmd._table_search import TableSearch
 from gemmd._transport import catalog
 from gemmd._transport.addresses import Addresses
 from gemmd._transport.cancellation import shielded
@@ -212,6 +216,20 @@ class Client(Operations[Any]):
         np.copyto(out, result)
         return out
 
+    def search(
+        self,
+        table: Operand | Table,
+        queries: Operand,
+        k: int,
+        metric: Metric = "dot",
+        *,
+        mask: Operand | None = None,
+        keep: bool = False,
+    ) -> tuple[Any, Any]:
+        if not isinstance(table, Table):
+            return super().search(table, queries, k, metric, mask=mask, keep=keep)
+        return TableSearch(table, queries, k, metric, mask, keep).wait(self)
+
     def put(
         self, array: Operand, name: str | None = None, *, writable: bool = False
     ) -> RemoteArray:
@@ -275,8 +293,35 @@ class Client(Operations[Any]):
         """
         return resident.get(self._session, self, name)
 
-    def delete(self, array: str | RemoteArray) -> None:
-        """Deletes an array now: by name, or the one that `array` is or is a view of."""
+    def table(
+        self,
+        name: str,
+        width: int | None = None,
+        dtype: DTypeLike | None = None,
+        *,
+        quantize: Recipe | None = None,
+        capacity: int = 1024,
+    ) -> Table:
+        """Opens a shared table for `search`. With `width`, it makes one that does not exist yet.
+
+        Args:
+            name: What all of the tenant's clients call it.
+            width: The length of a row.
+            dtype: The type of the elements. The default is float32, or that of `quantize`.
+            quantize: "per_line", "block_1d", "mxfp8" or "mxfp4", to store rows in that recipe.
+            capacity: The rows that a new table has room for before it first doubles.
+
+        Raises:
+            NotFoundError: There is no such table, and no `width`.
+            ValueError: The table exists with another width, type or recipe than was given.
+        """
+        return open_table(self, name, width, dtype, quantize, capacity)
+
+    def delete(self, array: str | RemoteArray | Table) -> None:
+        """Deletes a table, or an array: by name, or the one that `array` is or is a view of."""
+        if isinstance(array, Table):
+            array._segments.delete()
+            return
         reference = matrix_pb2.BufferRef()
         if isinstance(array, str):
             reference.name = array

@@ -8,10 +8,14 @@ from typing import Any
 from gemmd._calls.call import Call, arranged
 from gemmd._calls.recording import Recording
 from gemmd._calls.run import Run
+from gemmd._graph.operands import Operand
 from gemmd._graph.remote_array import Owner, RemoteArray
 from gemmd._graph.value import Value
 from gemmd._ops.operations import Operations
+from gemmd._ops.search import Metric
 from gemmd._replay import Replays
+from gemmd._table import Table
+from gemmd._table_search import TableSearch
 from gemmd._transport.session import Session
 
 
@@ -28,6 +32,21 @@ class Futures(Operations[Future[Any]]):
         self._session = session
         self._client = client
         self._replays = replays
+
+    def search(
+        self,
+        table: Operand | Table,
+        queries: Operand,
+        k: int,
+        metric: Metric = "dot",
+        *,
+        mask: Operand | None = None,
+        keep: bool = False,
+    ) -> tuple[Future[Any], Future[Any]]:
+        if not isinstance(table, Table):
+            return super().search(table, queries, k, metric, mask=mask, keep=keep)
+        scores, indices = _split(TableSearch(table, queries, k, metric, mask, keep).start(self), 2)
+        return scores, indices
 
     def _begin(self) -> Recording:
         return Recording(self._session, self, deferred=True)
@@ -54,10 +73,14 @@ class Futures(Operations[Future[Any]]):
 def _start(call: Call, results: int) -> list[Future[Any]]:
     if results == 1:
         return [call.start(arranged)]
+    return _split(call.start(list), results)
+
+
+def _split(whole: Future[list[Any]], results: int) -> list[Future[Any]]:
     futures: list[Future[Any]] = [Future() for _ in range(results)]
     for future in futures:
         future.set_running_or_notify_cancel()
-    call.start(list).add_done_callback(functools.partial(_share_out, futures))
+    whole.add_done_callback(functools.partial(_share_out, futures))
     return futures
 
 

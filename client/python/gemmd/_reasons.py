@@ -10,6 +10,7 @@ def name_of(reason: call_pb2.ErrorReason) -> str:
     return call_pb2.ErrorReason.Name(reason).removeprefix("ERROR_REASON_")
 
 
+BUFFER_NOT_FOUND = name_of(call_pb2.ERROR_REASON_BUFFER_NOT_FOUND)
 DEPENDENCY_FAILED = name_of(call_pb2.ERROR_REASON_DEPENDENCY_FAILED)
 LIMIT_EXCEEDED = name_of(call_pb2.ERROR_REASON_LIMIT_EXCEEDED)
 OUT_OF_MEMORY = name_of(call_pb2.ERROR_REASON_OUT_OF_MEMORY)

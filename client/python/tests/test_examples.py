@@ -4,14 +4,17 @@ import pytest
 
 from servers import ROOT
 
+TESTED_WITH_PYTORCH = {"embed_and_search", "generate_text"}
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "conjugate_gradient",
-        pytest.param("offload_model", marks=pytest.mark.network),
-        pytest.param("semantic_search", marks=pytest.mark.network),
-    ],
-)
-def test_example(run_python, name):
-    assert "agree" in run_python(ROOT / f"examples/python/{name}.py")
+
+def examples():
+    for file in sorted((ROOT / "examples/python").glob("*.py")):
+        text = file.read_text()
+        if "__main__" in text and file.stem not in TESTED_WITH_PYTORCH:
+            downloads = "from embedding import" in text
+            yield pytest.param(file, id=file.stem, marks=[pytest.mark.network] * downloads)
+
+
+@pytest.mark.parametrize("file", list(examples()))
+def test_example(run_python, file):
+    assert "agree" in run_python(file)

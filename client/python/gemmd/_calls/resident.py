@@ -16,6 +16,7 @@ from gemmd._graph import host
 from gemmd._graph.layouts import PACKED_ORDERS
 from gemmd._graph.operands import dtype_of
 from gemmd._graph.quantized import Quantized, parts
+from gemmd._graph.recipes import ScaleFormat
 from gemmd._graph.remote_array import Owner, RemoteArray
 from gemmd._graph.view import Shape, View
 from gemmd._transport import catalog
@@ -27,13 +28,22 @@ from gemmd.v1 import buffer_pb2, matrix_pb2
 _READS_OF_A_NAME = 100
 
 
-def zeros(session: Session, client: Owner, shape: Shape, dtype: _dtypes.DType) -> RemoteArray:
+def zeros(
+    session: Session,
+    client: Owner,
+    shape: Shape,
+    dtype: _dtypes.DType,
+    scales: ScaleFormat | None = None,
+) -> RemoteArray:
     request = buffer_pb2.CreateBufferRequest()
     host.describe(
         np.broadcast_to(np.zeros((1, 1), dtype), (1, 1, *shape)[-max(len(shape), 2) :]),
         request.description,
     )
-    return RemoteArray(client, _create(session, request, []), View.whole(dtype, shape))
+    if scales:
+        scales.fill(request.description.scales)
+    view = View.whole(dtype, shape, quantized=scales is not None)
+    return RemoteArray(client, _create(session, request, []), view)
 
 
 def upload(session: Session, client: Owner, tensor: NDArray[Any] | Quantized) -> RemoteArray:

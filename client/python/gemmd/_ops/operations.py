@@ -9,6 +9,7 @@ from gemmd._ops.indexing import Indexing
 from gemmd._ops.products import Products
 from gemmd._ops.quantization import Quantizing
 from gemmd._ops.reductions import Reductions
+from gemmd._ops.search import Searching
 from gemmd._ops.swizzles import Swizzles
 
 
@@ -21,6 +22,7 @@ class Operations(
     Reductions[R],
     Indexing[R],
     Attending[R],
+    Searching[R],
     Swizzles[R],
 ):
     """The operations that the server can run, with results of type `R`.

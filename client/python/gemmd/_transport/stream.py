@@ -94,7 +94,8 @@ class Stream:
 
     def _messages(self, rpc: _Rpc) -> Iterator[bytes]:
         """The requests, which gRPC takes on a thread of its own."""
-        with contextlib.suppress(Error, RuntimeError):  # `_vet` asks again, if need be.
+        # The last two mean that the endpoint has been closed. After the first, `_vet` asks again.
+        with contextlib.suppress(Error, RuntimeError, ValueError):
             rpc.old = self._endpoint.is_old(_ASK_SECONDS)
         while (message := self._next_message(rpc)) is not None:
             if message:
