@@ -123,14 +123,18 @@ def test_take_and_scatter_along_an_axis(gpu, place, normal, axis):
         assert_array_equal(remote, expected)
 
 
-def test_an_index_out_of_range_fails_the_call_and_replaces_nothing(gpu):
-    x = gpu.zeros((3, 2))
+def test_an_index_out_of_range_fails_the_call_and_replaces_nothing(gpu, ints):
+    values = ints(3, 3, 2)
+    x = gpu.put(values)
     for indices in ([0, 3], gpu.put([0, 3]), [0, -1]):
-        with pytest.raises(gemmd.Error, match="ind"):
-            gpu.scatter(x, indices, 1, wrap_negative=False, out=x)
-        with pytest.raises(gemmd.Error, match="ind"):
+        for view in (x, x[::-1], x[..., 0].T, x[:, ::2]):
+            with pytest.raises(gemmd.OutOfRangeError):
+                gpu.scatter(view, indices, 9, wrap_negative=False, out=view)
+        with pytest.raises(gemmd.OutOfRangeError):
             gpu.take(x, indices, wrap_negative=False)
-    assert not x.numpy().any()
+    with pytest.raises(IndexError):
+        x[gpu.put([0, 1]), gpu.put([0, 3])] = 9
+    assert_array_equal(x, values)
 
 
 def test_rows_of_a_quantized_table(gpu, ints):
@@ -143,6 +147,11 @@ def test_rows_of_a_quantized_table(gpu, ints):
     assert_array_equal(taken, values[[[1, 2], [4, 4]]], strict=True)
     assert_array_equal(table[::-2, 3].numpy(), values[::-2, 3])
     assert_array_equal(gpu.reduce("sum_of_squares", table, 1), (values**2).sum(1), strict=True)
+    for function in (np.mean, np.std, lambda x: x.T.sum(0), lambda x: x.T[[1]], lambda x: x == 1):
+        assert_allclose(function(table), function(values), 1e-6, strict=True)
+    assert gpu.reduce("maximum", gpu.fetch(table)) == values.max()
+    with pytest.raises(ValueError, match="its rows"):
+        gpu.scatter(table, [0], 1, axis=1, out=table)
     with pytest.raises(ValueError, match="only in place"):
         gpu.scatter(table, [0], rows[:1])
     with pytest.raises(ValueError, match="dequantize it first"):

@@ -1,5 +1,6 @@
 """A `RemoteArray` does what a NumPy array would, or refuses."""
 
+import collections
 import copy
 import operator
 import warnings
@@ -181,6 +182,7 @@ def test_numpys_products_run_on_the_server(proxy, ints, function, left, right):
         np.diagonal,
         np.arctan,
         lambda x: x.max(initial=9),
+        lambda x: np.concatenate(collections.deque([x, x])),
         lambda x: np.dot(x, x, out=np.empty((3, 3), np.float32)),
         lambda x: np.einsum("ii,ij->j", x, x),
         lambda x: np.linalg.norm(x, 2),
@@ -192,6 +194,10 @@ def test_other_functions_download_an_array_once(proxy, ints, function):
     with gemmd.connect(proxy.address) as gpu:
         assert_same(function(gpu.put(local)), function(local))
         assert proxy.calls["Execute"] == 1
+
+
+def test_a_mask_on_the_server_can_be_a_ufuncs_where(gpu):
+    assert np.sum([1, 2, 4], where=gpu.put([True, False, True])) == 5
 
 
 def test_a_write_reaches_the_server_or_is_refused(gpu, ints):
@@ -209,6 +215,8 @@ def test_a_write_reaches_the_server_or_is_refused(gpu, ints):
     ):
         with pytest.raises(TypeError, match="on the server"):
             writes_a_copy()
+    with pytest.raises(OverflowError):
+        gpu.zeros(1, np.int8)[0] = 300
     with pytest.raises(ValueError, match="broadcast view"):
         result[0].broadcast_to((3, 3))[...] = a
     with pytest.raises(TypeError, match="cannot be changed"):

@@ -240,6 +240,23 @@ def test_expressions(gpu, family):
     assert checked > 0.7 * CASES
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i1", "i8"])
+def test_the_extremes_of_a_type(gpu, dtype):
+    if dtype[0] == "f":
+        x = np.array([np.nan, np.inf, -np.inf, -0.0, 2.5, -2.5, 1], dtype)
+    else:
+        x = np.array(
+            [np.iinfo(dtype).min, np.iinfo(dtype).max - 1, np.iinfo(dtype).max, -1, 0], dtype
+        )
+    remote = gpu.put(x)
+    skipped = {operator.and_, operator.or_, operator.xor, operator.invert, operator.pow}
+    for function in (one for one in BINARY if one not in skipped):
+        assert_close(function(remote[:, None], remote), function(x[:, None], x), function)
+    for function in (one for one in (*UNARY, np.max, np.argmin, np.sum) if one not in skipped):
+        assert_close(function(remote), function(x), function)
+
+
 def test_assignments(gpu):
     checked = 0
     for seed in range(2 * CASES):

@@ -71,6 +71,8 @@ def test_a_program_is_sent_once_and_takes_any_number_of_rows(proxy, ints):
         lambda x, v: (x.reshape(-1, 2, 2).mT + 1).reshape(-1),
         lambda x, v: x[:, ::-2] * 2,
         lambda x, v: x[:, [3, 0]],
+        lambda x, v: x[:, :2][(x > 9).astype(int)] + 1,
+        lambda x, v: np.stack([x, x + 1]).sum(0),
         lambda x, v: np.concatenate([x, x])[:, 1::2],
         lambda x, v: np.where(v > 0, x.max(1), 0),
         lambda x, v: np.arange(4) == x.argmin(1)[:, None],

@@ -93,14 +93,16 @@ class Array(abc.ABC):
     @property
     def T(self) -> Self:  # noqa: N802 - NumPy's name.
         """A view with the axes in reverse order."""
-        return self.transpose()
+        return self._viewed(self._view.turned())
 
     def transpose(self, *axes: Any) -> Self:
         """A view with the axes in the given order; by default, in reverse."""
-        order = _unpacked(axes) if axes and axes[0] is not None else range(self.ndim)[::-1]
+        if not axes or axes[0] is None:
+            return self.T
+        order = _unpacked(axes)
         if len(order) != self.ndim:
-            raise ValueError(f"axes {tuple(order)} do not match an array of shape {self.shape}")
-        return self._viewed(self._view.permuted(normalize_axis_tuple(tuple(order), self.ndim)))
+            raise ValueError(f"axes {order} do not match an array of shape {self.shape}")
+        return self._viewed(self._view.permuted(normalize_axis_tuple(order, self.ndim)))
 
     def swapaxes(self, axis1: int, axis2: int) -> Self:
         """A view with two axes exchanged."""

@@ -47,10 +47,6 @@ _TRANSPOSES = {
 _FEW_BYTES = 4096
 _LARGE_RESULT_BYTES = 64 << 10
 _MANY_ROWS = 64
-_NO_QUANTIZED_VIEW = (
-    "a quantized array can only be transposed, or cut to a rectangle of each of its matrices; "
-    "dequantize it first"
-)
 
 
 @dataclasses.dataclass(slots=True)
@@ -144,6 +140,18 @@ class Recorder(abc.ABC):
         op.transpose = self.place_as_stored(source, op.input)
         return self.add(op, Slot(op.output, OUTPUT, view, keep, out))[0]
 
+    def values_of(self, quantized: Tensor, dtype: _dtypes.DType = _dtypes.F32) -> Value:
+        """Dequantizes all that is stored, for a view that only plain elements can have."""
+        base = (
+            quantized._viewed(quantized._view.base()) if isinstance(quantized, Array) else quantized
+        )
+        op = program_pb2.DequantizeOp()
+        self.place(base, op.input)
+        (values,) = self.add(op, Slot(op.output, OUTPUT, View.whole(dtype, base.shape)))
+        if not isinstance(quantized, Array):
+            return values
+        return values._viewed(quantized._view._replace(dtype=dtype, quantized=False))
+
     def fetchable(self, value: Value) -> Value:
         """The same elements as the result of an op, and without much else that would come too."""
         slot, view = self.slot_of(value), value._view
@@ -166,8 +174,8 @@ class Recorder(abc.ABC):
         """Unlike an array's own method, it makes any copy a step of this program."""
         if tensor.shape == shape:
             return tensor
-        if isinstance(tensor, Quantized):
-            raise ValueError(_NO_QUANTIZED_VIEW)
+        if isinstance(tensor, Quantized) or is_quantized(tensor):
+            tensor = self.values_of(tensor)
         if isinstance(tensor, Array) and tensor._view.reshaped(shape) is None:
             tensor = self.convert(tensor)
         return tensor.reshape(shape)
@@ -213,7 +221,11 @@ class Recorder(abc.ABC):
         """Makes `matrix` the operand.
 
         A transposed view of the server's memory costs a copy, unless the op is to be `strided`.
+        Such an op also takes any view of a quantized array's values.
         """
+        if strided and isinstance(tensor, Array) and tensor.quantized:
+            as_stored = tensor._view.window and not tensor._view.transposed
+            tensor = tensor if as_stored else self.values_of(tensor)
         if isinstance(tensor, Array) and transpose_of(tensor):
             view = tensor._view
             viewable = not (view.conjugated or view.quantized or view.dtype == _dtypes.E2M1)
@@ -291,7 +303,10 @@ class Recorder(abc.ABC):
 
     def _place_view(self, array: Array, matrix: matrix_pb2.Matrix) -> None:
         if array.quantized:
-            raise ValueError(_NO_QUANTIZED_VIEW)
+            raise ValueError(
+                "a quantized array can only be transposed, or cut to a rectangle of each of its "
+                "matrices; dequantize it first"
+            )
         self.require_arrays("this view")
         if backward := array._view.backward_axes:
             array = array._viewed(array._view.flipped(backward)._replace(conjugated=False))

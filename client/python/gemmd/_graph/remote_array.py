@@ -144,7 +144,8 @@ class RemoteArray(Array):
     def __setitem__(self, index: object, values: object) -> None:
         keys, source = indexing.keys_of(index), unwrapped(values)
         if not isinstance(source, Array):
-            source = as_numpy(source).astype(F32 if self.quantized else self.dtype, copy=False)
+            given = source if type(source) is int else as_numpy(source)  # An int must fit.
+            source = np.asarray(given, F32 if self.quantized else self.dtype)
         elif not isinstance(source, RemoteArray):
             raise ValueError("a Value can only be used in the program that recorded it")
         if indexing.is_basic(keys):

@@ -136,6 +136,11 @@ class View(NamedTuple):
     def permuted(self, axes: Sequence[int]) -> "View":
         return self._arranged([self.lengths[x] for x in axes], [self.strides[x] for x in axes])
 
+    def turned(self) -> "View":
+        """With its axes in reverse. A small call often starts with this, so it is kept short."""
+        dtype, shape, lengths, strides, *rest = self
+        return View._make((dtype, shape[::-1], lengths[::-1], strides[::-1], *rest))
+
     def swapped(self) -> "View":
         """With the last two axes exchanged. A vector counts as a row."""
         view = self.indexed((None,) * (2 - len(self.shape))) if len(self.shape) < 2 else self
@@ -157,8 +162,15 @@ class View(NamedTuple):
         return None if strides is None else self._arranged(lengths, strides)
 
     def seen_as(self, shape: Shape) -> "View":
-        """`reshaped`, where that cannot take a copy."""
-        view = self.reshaped(shape)
+        """`reshaped`, for all of a new result, whose open length may be a multiple."""
+        whole = self
+        if self.is_open and self.shape.count(OPEN) == shape.count(OPEN) == 1:
+            own, wanted = (math.prod(filter(None, x)) for x in (self.shape, shape))
+            if wanted > own:
+                lengths = [x * (wanted // own) if is_open(x) else x for x in self.lengths]
+                whole = self._arranged(lengths, packed_strides(lengths))
+                whole = whole._replace(stored=_stored(lengths))
+        view = whole.reshaped(shape)
         assert view is not None
         return view
 
@@ -344,8 +356,12 @@ def _whole(shape: Shape) -> tuple[Shape, Shape, tuple[int, int, int]]:
         raise ValueError(f"shape {shape} has more than one open length before its last two axes")
     primes = (*(_lengths.OPEN_BATCH,) * len(shape), _lengths.OPEN_ROWS, _lengths.OPEN_COLS)[2:]
     lengths = tuple(p if x is OPEN else int(x) for x, p in zip(shape, primes, strict=True))
+    return lengths, packed_strides(lengths), _stored(lengths)
+
+
+def _stored(lengths: Sequence[int]) -> tuple[int, int, int]:
     rows, cols = (1, 1, *lengths)[-2:]
-    return lengths, packed_strides(lengths), (math.prod(lengths[:-2]), rows, cols)
+    return math.prod(lengths[:-2]), rows, cols
 
 
 @functools.lru_cache(_REMEMBERED)

@@ -59,7 +59,7 @@ class Indexing(OperationsBase[R]):
         op = array_pb2.GatherOp(wrap_negative=wrap_negative)
         axis = normalize_axis_index(axis, source.ndim)
         view = recorder.gather(op, source, as_indices(indices), axis)
-        return self._picked(recorder, op, source, view, out_dtype, keep, out)
+        return self._picked(recorder, op, view, out_dtype, keep, out)
 
     @replayable
     def take_along_axis(
@@ -87,7 +87,7 @@ class Indexing(OperationsBase[R]):
         recorder.place(in_batch(permuted(picks, order), stored[:-2]), op.indices)
         dtype = _dtypes.F32 if is_quantized(source) else dtype_of(source)
         view = View.whole(dtype, stored).permuted(order)
-        return self._picked(recorder, op, source, view, out_dtype, keep, out)
+        return self._picked(recorder, op, view, out_dtype, keep, out)
 
     def scatter(
         self,
@@ -119,7 +119,7 @@ class Indexing(OperationsBase[R]):
             raise ValueError(f"indices has shape {picks.shape}; it must have one axis")
         recorder = self._begin()
         shape = _with_length(source.shape, axis, picks.shape[0])
-        source, values = _scattered(recorder, source, updates, shape, out)
+        source, values = _scattered(recorder, source, updates, shape, axis, out)
         matrices, wire_axis = recorder.along(source, axis)
         op = array_pb2.ScatterOp(axis=wire_axis, wrap_negative=wrap_negative)
         recorder.place(matrices, op.input, strided=True)
@@ -154,7 +154,7 @@ class Indexing(OperationsBase[R]):
         if _with_length(shape, axis, source.shape[axis]) != source.shape:
             raise ValueError(f"indices has shape {picks.shape}, but x has only {source.shape}")
         recorder = self._begin()
-        source, values = _scattered(recorder, source, updates, shape, out)
+        source, values = _scattered(recorder, source, updates, shape, axis, out)
         order, wire_axis = _among_last_two(axis, source.ndim)
         op = array_pb2.ScatterOp(axis=wire_axis, wrap_negative=wrap_negative)
         matrices = permuted(source, order)
@@ -201,16 +201,15 @@ class Indexing(OperationsBase[R]):
         self,
         recorder: Recorder,
         op: array_pb2.GatherOp,
-        source: Tensor,
         view: View,
         out_dtype: DTypeLike | None,
         keep: bool,
         out: Destination | None,
     ) -> R:
-        """A gather keeps the type of a plain array, so another takes a conversion."""
+        """A gather keeps the type of the values, so another takes a conversion."""
         dtype = result_type(view.dtype, out_dtype, out)
-        if dtype == view.dtype or is_quantized(source):
-            slot = Slot(op.output, OUTPUT, view._replace(dtype=dtype), keep, out)
+        if dtype == view.dtype:
+            slot = Slot(op.output, OUTPUT, view, keep, out)
             return self._end(recorder, recorder.add(op, slot))[0]
         (picked,) = recorder.add(op, Slot(op.output, OUTPUT, view))
         return self._end(recorder, [recorder.convert(picked, dtype, keep, out)])[0]
@@ -238,7 +237,12 @@ def _among_last_two(axis: int, ndim: int) -> tuple[list[int], array_pb2.Axis]:
 
 
 def _scattered(
-    recorder: Recorder, source: Tensor, updates: Operand, shape: Shape, out: Destination | None
+    recorder: Recorder,
+    source: Tensor,
+    updates: Operand,
+    shape: Shape,
+    axis: int,
+    out: Destination | None,
 ) -> tuple[Tensor, Plain]:
     """The source as the op may read it, and updates of its type and rank that fit `shape`."""
     recorder.require_arrays("scatter")
@@ -252,6 +256,8 @@ def _scattered(
         values = recorder.in_type(values, dtype_of(source))
     elif not (isinstance(source, RemoteArray) and source._is(out) and source._view.is_whole):
         raise ValueError("a quantized array is changed only in place and whole: pass it as out too")
+    elif axis != source.ndim - 2:
+        raise ValueError(f"axis is {axis}, but a quantized array can only have its rows replaced")
     elif _dtypes.is_integer(values.dtype):
         values = recorder.in_type(values, _dtypes.F32)
     return source, values[(*(None,) * (len(shape) - values.ndim), ...)]

@@ -111,11 +111,8 @@ class Quantizing(OperationsBase[R]):
         view = View.whole(dtype, tensor.shape)
         recorder = self._begin()
         op = program_pb2.DequantizeOp()
-        if isinstance(tensor, Array) and not tensor._view.window:  # Only values have such views.
-            base = tensor._viewed(tensor._view.base())
-            recorder.place(base, op.input)
-            (values,) = recorder.add(op, Slot(op.output, OUTPUT, View.whole(dtype, base.shape)))
-            part = values._viewed(tensor._view._replace(dtype=dtype, quantized=False))
+        if isinstance(tensor, Array) and not tensor._view.window:
+            part = recorder.values_of(tensor, dtype)
             return self._end(recorder, [recorder.convert(part, dtype, keep, out)])[0]
         if transpose_of(tensor):  # Decode it as it is stored, and view the result the same way.
             tensor = as_matrix(tensor).mT

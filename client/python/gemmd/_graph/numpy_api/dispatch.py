@@ -118,7 +118,8 @@ def _in_numpy(
     """NumPy gets read-only arrays, so that a write is refused rather than lost."""
     copies = {name: _replaced(value, replace) for name, value in settings.items()}
     try:
-        return _writable(function(*_replaced(arguments, replace), **copies))
+        run = np.empty(0).__array_function__  # This does not dispatch again.
+        return _writable(run(function, (), _replaced(arguments, replace), copies))
     except ValueError as error:
         if "read-only" not in str(error) and "not acceptable" not in str(error):
             raise
@@ -162,8 +163,6 @@ def _arrays_in(value: object) -> Iterator[Any]:
 def _leader(operands: object) -> Any:
     """The first `Value`, or else the first `RemoteArray`."""
     leader = min(_arrays_in(operands), key=lambda array: array._resident, default=None)
-    if leader is None:
-        raise TypeError(
-            "an array on the server can only be passed by itself, or in a list or tuple"
-        )
+    if leader is None:  # It is in some other container, or is a ufunc's `where`.
+        raise UnsupportedError
     return leader

@@ -93,10 +93,12 @@ class Translation(NamedTuple):
             ufunc = np.square if inputs[0].dtype.kind == "c" else ufunc
         require(ufunc in _FUNCTIONS or ufunc in _COMPOSED)
         arguments = [_argument(one) for one in inputs[: ufunc.nin]]
-        types = [type(one) if type(one) in NUMBERS else one.dtype for one in arguments]
+        types: list[Any] = [type(one) if type(one) in NUMBERS else one.dtype for one in arguments]
         function = _FUNCTIONS.get(ufunc, "")
         if any(isinstance(one, np.dtype) and one.isbuiltin == 2 for one in types):
-            return Translation(ufunc, function, arguments, None)  # NumPy has no rules for these.
+            # The types of ml_dtypes follow the server's rules.
+            own = _dtypes.promote(types[0], types[0]) if ufunc in (np.log2, np.log10) else None
+            return Translation(ufunc, function, arguments, own)
         types = [_dtypes.BOOL if one is bool else one for one in types]
         *loop, dtype = ufunc.resolve_dtypes((*types, None))
         require(all(one in _dtypes.TO_WIRE for one in (*loop, dtype)))
