@@ -24,7 +24,7 @@ def test_the_best_rows_come_first(gpu, normal, metric, dtype):
 @pytest.mark.parametrize("recipe", ["per_tensor", "per_line", "block_2d", "mxfp8", "nvfp4"])
 def test_a_quantized_table_counts_as_its_values(gpu, normal, metric, recipe):
     quantized, queries = gpu.quantize(normal(200, 64), recipe), normal(3, 64)
-    for table in (quantized, gpu.put(quantized)):
+    for table in (quantized, gpu.put(quantized), gpu.put(quantized.T).T):
         hits = gpu.search(table, queries, 4, metric)
         assert_best(hits, gpu.dequantize(quantized), queries, 4, metric)
 

@@ -11,7 +11,7 @@ import numpy as np
 from gemmd import _dtypes
 from gemmd._graph.array import Array
 from gemmd._graph.operands import Operand, Tensor, as_plain, as_tensor, dtype_of, is_quantized
-from gemmd._graph.recorder import Recorder
+from gemmd._graph.recorder import Recorder, transpose_of
 from gemmd._graph.value import Value
 from gemmd._graph.view import OPEN
 from gemmd._ops.base import OperationsBase, R, replayable
@@ -92,6 +92,8 @@ class Searching(OperationsBase[R]):
 
 def squares_of(steps: Reductions[Value], rows: Tensor) -> Value:
     """The squared length of each row. In float64, that of no float32 vector overflows."""
+    if transpose_of(rows):  # A quantized matrix can only be read as it is stored.
+        return steps.reduce("sum_of_squares", rows.mT, 0, out_dtype=_dtypes.F64)
     return steps.reduce("sum_of_squares", rows, -1, out_dtype=_dtypes.F64)
 
 
