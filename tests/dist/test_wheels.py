@@ -94,7 +94,9 @@ def test_a_client_from_git_multiplies_on_a_server_from_the_path(commands, reposi
 def test_gemmctl_and_the_blas_library_reach_the_server(commands):
     with_server = [ROOT / "scripts/with-server", commands / "gemmd"]
     assert '"instance_id"' in run(*with_server, commands / "gemmctl", "--json", "info")
-    printed = run(*with_server, commands / "python", "-I", "-c", CALL_BLAS, GEMMD_BLAS_MIN_FLOPS="0")
+    printed = run(
+        *with_server, commands / "python", "-I", "-c", CALL_BLAS, GEMMD_BLAS_MIN_FLOPS="0"
+    )
     assert "7.0 10.0 15.0 22.0\n" in printed
     assert "gemmd_blas" not in printed  # It warns when it falls back to a local BLAS.
 
@@ -106,11 +108,24 @@ def test_the_programs_take_only_glibc_from_the_host(commands):
     assert outside <= {"libc.so.6", "libdl.so.2", "libm.so.6", "libpthread.so.0", "librt.so.1"}
 
 
+def test_the_server_comes_with_the_licenses_of_its_libraries_and_headers(commands):
+    [folder] = commands.parent.glob("lib/*/site-packages/gemmd_server/third-party")
+    packages = {path.relative_to(folder).parts[0] for path in folder.glob("*/*")}
+    assert packages >= {"libgrpc", "openssl", "libopenblas", "libstdcxx", "cuda-cudart_linux-64"}
+    assert packages >= {"cli11", "nlohmann_json", "cpp-httplib", "cutlass", "cuda-cccl_linux-64"}
+    assert not packages & {"gtest", "libcublas"}
+    assert (folder / "libopenblas/lapack-netlib/LICENSE").is_file()
+
+
 def test_the_server_prefers_the_cublas_of_nvidias_wheel(commands, tmp_path):
     """Without a GPU the server never asks for it, so this has the loader search on its behalf."""
     [installed] = commands.parent.glob("lib/*/site-packages/gemmd_server")
     package = shutil.copytree(installed, tmp_path / "gemmd_server", copy_function=os.link)
-    name, in_wheel, elsewhere = "libcublasLt.so.13", tmp_path / "nvidia/cu13/lib", tmp_path / "other"
+    name, in_wheel, elsewhere = (
+        "libcublasLt.so.13",
+        tmp_path / "nvidia/cu13/lib",
+        tmp_path / "other",
+    )
     for folder in (in_wheel, elsewhere):
         folder.mkdir(parents=True)
         shutil.copy(package / "lib/libgemmd_blas.so", folder / name)  # Any library will do.
