@@ -17,7 +17,8 @@ COPY . .
 # The toolchain and the compiler cache outlast the build, so that the next one is quick.
 ARG CACHE=/var/cache/gemmd
 ARG MAKE_ARGS=
-RUN --mount=type=cache,target=/var/cache/gemmd make runtime CACHE="${CACHE}" ${MAKE_ARGS}
+RUN --mount=type=cache,target=/var/cache/gemmd \
+    make runtime CACHE="${CACHE}" CMAKE_ARGS="-C deploy/release.cmake" ${MAKE_ARGS}
 
 FROM ${RUNTIME_IMAGE}
 LABEL org.opencontainers.image.title="gemmd" \
@@ -27,7 +28,7 @@ COPY deploy/gemmd-healthcheck /opt/gemmd/bin/
 
 # NVIDIA's container runtime reads the NVIDIA_ variables. NVIDIA_VISIBLE_DEVICES is left unset, so
 # that a container sees only the GPU that it was given. Some clusters mount the driver in
-# /usr/local/nvidia instead. GPUs newer than Hopper compile their code at start, into the cache.
+# /usr/local/nvidia instead. GPUs newer than Blackwell compile their code at start, into the cache.
 ENV PATH=/opt/gemmd/bin:/usr/local/bin:/usr/bin:/bin \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \

@@ -7,7 +7,12 @@ DOCKER ?= docker
 
 .PHONY: release server-wheel image chart test-wheels
 
-release: wheel server-wheel dist chart image ## Build all that a release ships into dist/; needs Docker
+# It has a build folder of its own, because it compiles the kernels for more GPUs.
+release: ## Build all that a release ships into dist/; needs Docker
+	$(MAKE) wheel server-wheel dist chart image BUILD=$(BUILD)/release \
+	  CMAKE_ARGS='-C deploy/release.cmake $(CMAKE_ARGS)'
+
+$(BUILD)/build.ninja: $(filter deploy/release.cmake,$(CMAKE_ARGS))
 
 server-wheel: $(BUILD)/build.ninja $(PYTHON_ENV)/.ready ## dist/gemmd_server-*.whl: the server, for pip
 	$(NINJA) gemmd gemmctl gemmd_blas

@@ -15,7 +15,7 @@ jobs:
 
   build:
     runs-on: ubuntu-24.04
-    timeout-minutes: 90
+    timeout-minutes: 150  # The server is compiled twice, outside and inside the image.
     outputs:
       registry: ${{ steps.names.outputs.registry }}
     steps:

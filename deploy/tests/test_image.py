@@ -106,7 +106,7 @@ def image(tmp_path_factory):
         scratch = buildah("from", "scratch")
         buildah("add", scratch, debian(cache), "/")
         buildah("commit", "--rm", scratch, "localhost/debian")
-        # With this checkout's toolchain and compiler cache, there is little left to compile. The
+        # With this checkout's toolchain and compiler cache, only the kernels are compiled. The
         # cache's keys include the locale.
         locale = [f"{k}={v}" for k, v in os.environ.items() if re.fullmatch(r"LANG|LC_\w+", k)]
         buildah(
@@ -183,14 +183,16 @@ def test_holds_only_what_runs(image):
     assert {"opt/gemmd/lib/libcublasLt.so.13", "opt/gemmd/lib/libgemmd_blas.so"} <= libraries
     programs = ("gemmd", "gemmctl", "gemmd-blas-agent", "gemmd-healthcheck")
     others = {"opt/gemmd/LICENSE", "opt/gemmd/README.md"}
-    assert added - libraries == {f"opt/gemmd/bin/{name}" for name in programs} | others
+    licenses = {path for path in added if path.startswith("opt/gemmd/third-party/")}
+    assert "opt/gemmd/third-party/libcublas/LICENSE" in licenses
+    assert added - libraries - licenses == {f"opt/gemmd/bin/{name}" for name in programs} | others
 
 
-def test_has_code_for_ampere_and_hopper_and_ptx_for_newer_gpus(image):
+def test_has_code_for_ampere_to_blackwell_and_ptx_for_newer_gpus(image):
     [kernels] = image.root.glob("opt/gemmd/lib/libgemmd_kernels.so*")
 
     def targets(option):
         return set(re.findall(r"sm_\w+", run("cuobjdump", option, kernels)))
 
-    assert targets("--list-elf") == {"sm_80", "sm_90a"}
+    assert targets("--list-elf") == {"sm_80", "sm_89", "sm_90a", "sm_100", "sm_120"}
     assert targets("--list-ptx") == {"sm_80"}

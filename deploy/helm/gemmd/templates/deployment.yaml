@@ -100,7 +100,7 @@ spec:
               readOnly: true
             {{- end }}
       volumes:
-        # For the code that the driver compiles on GPUs newer than Hopper.
+        # For the code that the driver compiles on GPUs newer than Blackwell.
         - name: tmp
           emptyDir: {}
         {{- range $folder, $secret := $secrets }}
