@@ -6,17 +6,14 @@ Prints a JSON object for each row. The `gemmd` package must be importable, and t
 $GEMMD_TEST_SERVER, else `gemmd` on the PATH. Without a GPU the long sides are cut to a sixteenth.
 """
 
-import contextlib
 import dataclasses
 import json
-import os
-import subprocess
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 from gemmd_peer import GemmdPeer
 from run_peers import PEERS, Result, measure
+from serving import server
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,26 +54,11 @@ _CASES = (
 _CPU_SHRINK = 16
 
 
-@contextlib.contextmanager
-def _server() -> Iterator[dict[str, str]]:
-    """Yields the fields of the server's first line, such as `grpc` and `backend`."""
-    program = os.environ.get("GEMMD_TEST_SERVER", "gemmd")
-    command = [program, "--listen=127.0.0.1:0", "--metrics_listen=127.0.0.1:0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            ready = process.stdout.readline().split() if process.stdout else []
-            if not ready:
-                raise ChildProcessError(f"{program} did not start")
-            yield dict(field.split("=", 1) for field in ready[2:])
-        finally:
-            process.kill()
-
-
 def _run(case: _Case) -> bool:
     """Prints the rows of a case, and returns whether it has them all."""
-    with _server() as server:
-        shrink = 1 if server["backend"] == "cuda" else _CPU_SHRINK
-        ours = measure([GemmdPeer(server["grpc"])], case.workloads, case.clients, shrink)
+    with server() as ready:
+        shrink = 1 if ready["backend"] == "cuda" else _CPU_SHRINK
+        ours = measure([GemmdPeer(ready["grpc"])], case.workloads, case.clients, shrink)
     peers = [peer for peer in PEERS if peer.crosses_tcp or not case.tcp_only]
     theirs = measure(peers, case.workloads, case.clients, shrink)
     rows = [

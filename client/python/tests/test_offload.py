@@ -3,6 +3,7 @@
 import copy
 import io
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -100,6 +101,48 @@ def test_the_weight_reads_as_a_tensor_and_refuses_writes(gpu, server):
     assert_close(RemoteLinear(weight, local.bias)(x), local(x))
     assert_close(torch.from_numpy(gpu.matmul(x, weight.T)), x @ local.weight.T)
     gpu.delete(weight)
+
+
+@pytest.mark.parametrize("recipe", [None, "mxfp8"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_weight_does_what_its_remote_array_does(gpu, normal, recipe, dtype):
+    layer = offload(nn.Linear(32, 4, dtype=dtype), quantize=recipe)
+    weight, array, x = layer.weight, layer.remote_weight, normal(2, 32)
+    for name in ("shape", "ndim", "size", "name", "id", "quantized"):
+        assert getattr(weight, name) == getattr(array, name)
+        assert getattr(weight.T, name) == getattr(array.T, name)
+    assert (weight.size(), weight.size(1), len(weight)) == ((4, 32), 32, 4)
+    uses = [
+        lambda w: w.numpy(),
+        np.asarray,
+        lambda w: np.asarray(w.T, np.float64),
+        lambda w: w.mT.numpy(),
+        lambda w: gpu.matmul(x, w.T),
+        lambda w: gpu.gemm(w, x.T, keep=True),
+        lambda w: x @ w.T,
+        lambda w: gpu.put(x) @ w.T,
+        lambda w: w @ x.T,
+        lambda w: (program := gpu.program()).run(program.matmul(x, np.eye(32, dtype="f")) @ w.T),
+    ]
+    if recipe:
+        uses += [gpu.dequantize, lambda w: gpu.fetch(w.T).elements]
+    else:
+        uses += [gpu.fetch, lambda w: w.astype(np.float16), lambda w: w[1:3] - x]
+        uses += [lambda w: x * w[0], lambda w: gpu.put(w[:, 1:3]), lambda w: float(w[1, 2])]
+    for use in uses:
+        got, expected = use(weight), use(array)
+        assert type(got) is type(expected)
+        assert np.asarray(got).dtype == np.asarray(expected).dtype
+        assert np.asarray(got).tobytes() == np.asarray(expected).tobytes()
+
+
+def test_numpy_can_write_the_weight(gpu, ints):
+    layer, values = offload(nn.Linear(4, 3, bias=False)), ints(3, 4)
+    weight = layer.weight
+    weight[...] = values
+    weight += values
+    gpu.add(weight, values, out=weight)
+    assert_close(layer(torch.eye(4)), torch.from_numpy(3 * values.T))
 
 
 class Lora(nn.Module):

@@ -1,17 +1,21 @@
 """What a parent module finds when it reads the `weight` of a layer that has moved."""
 
+import contextlib
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, cast
 
+import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import gemmd
 from gemmd._graph import downloads
+from gemmd._graph.array import Array
 from gemmd._graph.host import as_numpy
 
+_ARRAYS = np.ndarray | Array | gemmd.Quantized
 _READ_ONLY = "the weight of a RemoteLinear is frozen; use load_state_dict, or gemmd.torch.restore"
 
 
@@ -78,8 +82,17 @@ class StandIn(Tensor):
         ]
 
 
+class _Size(int):
+    """NumPy's `size`, which can also be called as PyTorch's."""
+
+    method: Callable[..., Any]
+
+    def __call__(self, *arguments: Any, **settings: Any) -> Any:
+        return self.method(*arguments, **settings)
+
+
 class RemoteWeight(StandIn):
-    """The whole weight, which can also be used wherever gemmd takes its `RemoteArray`."""
+    """The weight, its transpose or a slice. With NumPy and gemmd, it acts as its `RemoteArray`."""
 
     _remote_array: gemmd.RemoteArray
 
@@ -94,3 +107,56 @@ class RemoteWeight(StandIn):
     @property
     def quantized(self) -> bool:
         return self._remote_array.quantized
+
+    @property
+    def size(self) -> _Size:
+        size = _Size(self.numel())
+        size.method = super().size
+        return size
+
+    @property
+    def T(self) -> Tensor:  # type: ignore[override]  # noqa: N802 - NumPy's name.
+        return _standing_for(self.t(), self._remote_array.T)
+
+    @property
+    def mT(self) -> Tensor:  # type: ignore[override]  # noqa: N802 - NumPy's name.
+        return _standing_for(super().mT, self._remote_array.mT)
+
+    def numpy(self, *, force: bool = False) -> NDArray[Any]:
+        return self._remote_array.numpy()
+
+    def astype(self, dtype: DTypeLike) -> gemmd.RemoteArray:
+        return self._remote_array.astype(dtype)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        part = super().__getitem__(index)
+        if isinstance(part, StandIn):
+            with contextlib.suppress(IndexError, TypeError, ValueError):  # Only PyTorch has it.
+                return _standing_for(part, self._remote_array[index])
+        return part
+
+    def __setitem__(self, index: Any, values: Any) -> None:
+        if not isinstance(values, _ARRAYS):
+            raise RuntimeError(_READ_ONLY)
+        self._remote_array[index] = values
+
+
+def _standing_for(view: Tensor, array: gemmd.RemoteArray) -> RemoteWeight:
+    weight = RemoteWeight(view, view.device, cast("StandIn", view)._read)
+    weight._remote_array = array
+    return weight
+
+
+def _on_the_server_with_arrays(name: str) -> None:
+    def method(self: RemoteWeight, other: object) -> Any:
+        if isinstance(other, _ARRAYS):
+            return getattr(self._remote_array, name)(other)
+        of_tensors = getattr(Tensor, name, None)
+        return of_tensors(self, other) if of_tensors else NotImplemented
+
+    setattr(RemoteWeight, name, method)
+
+
+for _name in ("add", "sub", "mul", "truediv", "matmul"):
+    for _form in ("", "r", "i"):
+        _on_the_server_with_arrays(f"__{_form}{_name}__")

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 import gemmd
 from gemmd import _dtypes
 
+CPU = torch.device("cpu")
+
 _lock = threading.Lock()
 _client: gemmd.Client | None = None
 
