@@ -24,10 +24,12 @@ int64_t Product(std::span<const int64_t> extents) {
 }
 
 // Packed and row-major, in host memory.
-Matrix FetchAs(Session& session, const Matrix& matrix, DataType type) {
+Matrix FetchAs(Session& session, const Shaped& array, DataType type) {
+  const Matrix& matrix = array.matrix;
   const CallOptions options = session.ShowingProgress("downloading");
   const Layout layout = matrix.storage();
-  if (!matrix.scales && matrix.order <= Order::kColumnMajor &&
+  // A fetch comes in chunks, between which another client could write. An op sees one state.
+  if (!array.writable && !matrix.scales && matrix.order <= Order::kColumnMajor &&
       layout == Layout::RowMajor(type, layout.rows, layout.cols, layout.batch)) {
     return session.client().Fetch(matrix, options);
   }
@@ -47,23 +49,28 @@ struct Cells {
   std::vector<std::string> text;
 };
 
-Cells FetchCells(Session& session, const Matrix& matrix) {
+Cells FetchCells(Session& session, const Shaped& array) {
+  const Matrix& matrix = array.matrix;
   Cells cells;
   const auto add = [&](Json json, std::string text) {
     cells.json.push_back(std::move(json));
     cells.text.push_back(std::move(text));
   };
   if (IsComplex(*matrix.type)) {
-    const Matrix host = FetchAs(session, matrix, DataType::kC128);
+    const Matrix host = FetchAs(session, array, DataType::kC128);
     for (const std::complex<double> z : host.elements<std::complex<double>>()) {
       add(Json::array({Number(z.real()), Number(z.imag())}),
           std::format("{:g}{:+g}i", z.real(), z.imag()));
     }
+  } else if (matrix.type == DataType::kBool) {
+    const Matrix host = FetchAs(session, array, DataType::kBool);
+    for (const uint8_t byte : host.bytes().As<uint8_t>())
+      add(byte != 0, byte != 0 ? "true" : "false");
   } else if (IsInteger(*matrix.type) && !matrix.scales) {
-    const Matrix host = FetchAs(session, matrix, DataType::kI64);
+    const Matrix host = FetchAs(session, array, DataType::kI64);
     for (const int64_t value : host.elements<int64_t>()) add(value, std::to_string(value));
   } else {
-    const Matrix host = FetchAs(session, matrix, DataType::kF64);
+    const Matrix host = FetchAs(session, array, DataType::kF64);
     for (const double value : host.elements<double>())
       add(Number(value), std::format("{:g}", value));
   }
@@ -95,7 +102,7 @@ Table Tabulate(const std::vector<std::string>& elements, const std::vector<int64
 void Show(Session& session, const Shaped& array) {
   const std::string_view type = NameOf(*array.matrix.type);
   const bool small = Product(array.shape) <= kMostPrinted;
-  const Cells cells = small ? FetchCells(session, array.matrix) : Cells();
+  const Cells cells = small ? FetchCells(session, array) : Cells();
   if (session.json) {
     Json result = {{"type", type}, {"shape", array.shape}};
     if (small) result["values"] = Nest(cells.json, array.shape);
@@ -109,7 +116,7 @@ void Show(Session& session, const Shaped& array) {
 void Save(Session& session, const Shaped& array, const std::string& path) {
   const bool plain = !array.matrix.scales && files::NpyCanHold(*array.matrix.type);
   const DataType type = plain ? *array.matrix.type : DataType::kF32;
-  const Bytes bytes = FetchAs(session, array.matrix, type).bytes();
+  const Bytes bytes = FetchAs(session, array, type).bytes();
   files::WriteNpy(path, {.type = type,
                          .shape = array.shape,
                          .bytes = {reinterpret_cast<const char*>(bytes.data()),
@@ -141,9 +148,10 @@ Shaped ReadFile(const std::string& path) {
 }
 
 Shaped LookUp(Session& session, const std::string& name) {
-  const Matrix matrix = session.client().GetBuffer({.name = name}, session.call_options()).matrix;
+  const Buffer buffer = session.client().GetBuffer({.name = name}, session.call_options());
+  const Matrix& matrix = buffer.matrix;
   if (!matrix) throw UsageError("buffer '" + name + "' holds raw bytes, with no type or shape");
-  return {matrix, ShapeOf(matrix)};
+  return {matrix, ShapeOf(matrix), buffer.writable};
 }
 
 Shaped OpenOperand(Session& session, const std::string& operand) {

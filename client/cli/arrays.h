@@ -14,6 +14,7 @@ namespace gemmd::cli {
 struct Shaped {
   Matrix matrix;
   std::vector<int64_t> shape;
+  bool writable = false;  // Other clients can change it.
 };
 
 // The shape of a matrix that has none from a file.

@@ -19,6 +19,7 @@ Json JsonOf(const Buffer& buffer) {
   }
   json["shared_memory"] = buffer.shared_memory;
   json["preloaded"] = buffer.preloaded;
+  json["writable"] = buffer.writable;
   return json;
 }
 
@@ -30,17 +31,18 @@ void PrintTable(const std::vector<Buffer>& buffers) {
         {buffer.name.empty() ? "-" : buffer.name,
          matrix ? std::string(NameOf(*matrix.type)) + (matrix.scales ? "+scales" : "") : "-",
          matrix ? ShapeText(ShapeOf(matrix)) : "-", Size(buffer.bytes),
-         buffer.preloaded ? "preloaded" : buffer.ref.id});
+         buffer.preloaded ? "preloaded" : buffer.ref.id + (buffer.writable ? " (writable)" : "")});
   }
   Print(table);
 }
 
 }  // namespace
 
-void Put(Session& session, const std::string& name, const std::string& file) {
+void Put(Session& session, const std::string& name, const std::string& file, bool writable) {
   const Matrix matrix = ReadFile(file).matrix;
   const Buffer buffer = session.client().Put(matrix, session.ShowingProgress("uploading"));
-  const auto published = session.client().Publish({{buffer.ref, name}}, session.call_options());
+  const auto published =
+      session.client().Publish({{buffer.ref, name, writable}}, session.call_options());
   if (session.json) return Print(JsonOf(published.front()));
   PrintTable(published);
 }

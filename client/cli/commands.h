@@ -52,7 +52,7 @@ void Info(Session& session);
 void ListTenants(Session& session);
 void Matmul(Session& session, const MatmulArguments& arguments);
 void Swizzle(Session& session, const SwizzleArguments& arguments);
-void Put(Session& session, const std::string& name, const std::string& file);
+void Put(Session& session, const std::string& name, const std::string& file, bool writable);
 void Get(Session& session, const std::string& name, const std::string& output);
 void List(Session& session, const std::string& prefix);
 void Remove(Session& session, const std::vector<std::string>& names, bool by_id);

@@ -127,13 +127,15 @@ void AddBufferCommands(CLI::App& app, Session& session) {
   struct NameAndFile {
     std::string name;
     std::string file;
+    bool writable = false;
   };
   auto [put, source] = AddCommand<NameAndFile>(
       app, "put", "Upload a matrix under a name, replacing any that had it",
       "  gemmctl put weights model.safetensors:fc.weight",
-      [&](const NameAndFile& given) { Put(session, given.name, given.file); });
+      [&](const NameAndFile& given) { Put(session, given.name, given.file, given.writable); });
   put.add_option("NAME", source.name, "The name to publish")->required();
   put.add_option("FILE", source.file, "FILE.npy or FILE.safetensors[:TENSOR]")->required();
+  put.add_flag("--writable", source.writable, "Let the tenant's clients write it");
 
   auto [get, target] = AddCommand<NameAndFile>(
       app, "get", "Print or download a named matrix", "  gemmctl get weights -o weights.npy",

@@ -154,7 +154,9 @@ Buffer Client::Put(const Matrix& matrix, const CallOptions& options) {
 }
 
 Matrix Client::Fetch(const Matrix& matrix, const CallOptions& options) {
-  if (matrix.window && !matrix.scales) return Run(Convert{.input = matrix}, options).output;
+  if ((matrix.window && !matrix.scales) || std::holds_alternative<ViewRef>(matrix.source)) {
+    return Run(Convert{.input = matrix}, options).output;
+  }
   const auto* buffer = std::get_if<BufferRef>(&matrix.source);
   if (buffer == nullptr) return matrix;
   const CallContext context(options);

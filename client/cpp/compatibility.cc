@@ -2,6 +2,7 @@
 #include <array>
 #include <cstring>
 #include <string>
+#include <vector>
 
 #include "gemmd/client.h"
 
@@ -51,6 +52,23 @@ ServerInfo GetServerInfo(Client& client, const CallOptions& options) {
   std::memcpy(old.limits.data(), &info.limits, sizeof(old.limits));
   old.tenant = info.tenant;
   return old;
+}
+
+struct Publication {
+  BufferRef buffer;
+  std::string name;
+};
+
+std::vector<Buffer>
+Publish(Client& client, const std::vector<Publication>& buffers, const CallOptions& options) __asm__(
+    "_ZN5gemmd6Client7PublishERKSt6vectorINS_11PublicationESaIS2_EERKNS_11CallOptionsE");
+
+std::vector<Buffer> Publish(Client& client, const std::vector<Publication>& buffers,
+                            const CallOptions& options) {
+  std::vector<gemmd::Publication> sealed;
+  sealed.reserve(buffers.size());
+  for (const auto& [buffer, name] : buffers) sealed.push_back({buffer, name});
+  return client.Publish(sealed, options);
 }
 
 }  // namespace gemmd::release_0_1

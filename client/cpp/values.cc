@@ -77,6 +77,7 @@ std::string_view NameOf(ErrorCode code) {
 }
 
 Matrix Matrix::Block(Window part) const {
+  if (std::holds_alternative<ViewRef>(source)) Refuse("a view has no blocks; Convert it first");
   if (window) {
     Nest(window->row, window->rows, part.row, part.rows);
     Nest(window->col, window->cols, part.col, part.cols);
@@ -97,6 +98,11 @@ Matrix Matrix::WithLayout(CuteLayout new_layout) const {
   packed.order = Order::kCute;
   packed.cute_layout = std::make_shared<const CuteLayout>(std::move(new_layout));
   return packed;
+}
+
+Matrix Matrix::WithView(View view) const {
+  if (std::holds_alternative<ViewRef>(source)) Refuse("a view has no views; Convert it first");
+  return {.source = ViewRef{std::make_shared<const Matrix>(*this), std::move(view)}};
 }
 
 Layout Matrix::storage() const {
@@ -121,6 +127,7 @@ Layout Matrix::storage() const {
 
 Layout Matrix::layout() const {
   if (IsPacked(*this)) Refuse("an interleaved or CuTe matrix has no strides; Convert it first");
+  if (std::holds_alternative<ViewRef>(source)) Refuse("a view has no layout; Fetch it first");
   if (!type) Refuse("type is unset; a matrix in host memory needs one");
   const bool by_columns = order == Order::kColumnMajor;
   const int64_t lines = by_columns ? cols : rows;
@@ -156,6 +163,12 @@ void Matrix::ExpectType(DataType expected) const {
 }
 
 Output Output::Over(const Matrix& matrix) {
+  if (const auto* viewed = std::get_if<ViewRef>(&matrix.source)) {
+    const Output whole = Over(*viewed->matrix);
+    return {.type = whole.type,
+            .destination = *viewed,
+            .window = matrix.window ? matrix.window : whole.window};
+  }
   const BufferRef* buffer = std::get_if<BufferRef>(&matrix.source);
   if (buffer == nullptr) Refuse("only a matrix in a buffer can be overwritten");
   return {matrix.type,   *buffer, matrix.order,      matrix.leading_dimension, matrix.batch_stride,

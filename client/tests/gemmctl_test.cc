@@ -89,6 +89,21 @@ TEST_P(GemmctlTest, PutsListsUsesGetsAndRemovesBf16Weights) {
   EXPECT_EQ(Succeed("ls ctl/"), Json::array());
 }
 
+TEST_P(GemmctlTest, PutsListsAndGetsWritableBooleans) {
+  files::WriteNpy(scratch / "m.npy",
+                  {DataType::kBool, {2, 2}, /*column_major=*/true, {"\1\1\0\1", 4}});
+  EXPECT_EQ(Succeed("put flags/sealed m.npy")["writable"], false);
+  EXPECT_EQ(Succeed("put flags/open m.npy --writable")["writable"], true);
+  EXPECT_THAT(Gemmctl("ls flags/o").out,
+              testing::ContainsRegex("flags/open +bool +2 x 2 +4 B .*\\(writable\\)"));
+  EXPECT_THAT(Gemmctl("ls flags/s").out, testing::Not(HasSubstr("writable")));
+  EXPECT_EQ(Gemmctl("get flags/sealed").out, "bool, 2 x 2\n  true  false\n  true   true\n");
+  EXPECT_EQ(Succeed("get flags/open")["values"].dump(), "[[true,false],[true,true]]");
+  Succeed("get flags/open -o back.npy");
+  EXPECT_THAT(scratch.Read("back.npy"), HasSubstr("'|b1'"));
+  EXPECT_THAT(Load<uint8_t>("back.npy"), ElementsAre(1, 0, 1, 1));
+}
+
 TEST_P(GemmctlTest, SwizzlesAndBack) {
   std::vector<uint8_t> compact(128 * 4);
   for (size_t i = 0; i < compact.size(); ++i) compact[i] = i % 251;

@@ -23,7 +23,19 @@ class Relay::Service final : public v1::GemmService::Service {
 
   grpc::Status GetServerInfo(grpc::ServerContext* context, const v1::GetServerInfoRequest* request,
                              v1::GetServerInfoResponse* response) override {
-    return stub_.GetServerInfo(Onward(*context).get(), *request, response);
+    grpc::Status status = stub_.GetServerInfo(Onward(*context).get(), *request, response);
+    if (relay_.old) response->set_version("0.1.0");
+    return status;
+  }
+
+  grpc::Status CreateBuffer(grpc::ServerContext* context, const v1::CreateBufferRequest* request,
+                            v1::CreateBufferResponse* response) override {
+    return stub_.CreateBuffer(Onward(*context).get(), *request, response);
+  }
+
+  grpc::Status DeleteBuffer(grpc::ServerContext* context, const v1::DeleteBufferRequest* request,
+                            v1::DeleteBufferResponse* response) override {
+    return stub_.DeleteBuffer(Onward(*context).get(), *request, response);
   }
 
   grpc::Status PrepareProgram(grpc::ServerContext* context,

@@ -7,7 +7,8 @@
 
 namespace gemmd::test {
 
-// It knows GetServerInfo, PrepareProgram and ExecuteStream, and must outlive its clients.
+// It knows GetServerInfo, CreateBuffer, DeleteBuffer, PrepareProgram and ExecuteStream, and must
+// outlive its clients.
 class Relay {
  public:
   explicit Relay(const std::string& server);
@@ -15,7 +16,7 @@ class Relay {
 
   const std::string& address() const { return address_; }
 
-  // While set, it acts as release 0.1.0 does, which has no prepared programs.
+  // While set, it says that it is release 0.1.0, and has no prepared programs.
   std::atomic<bool> old = false;
 
   std::atomic<int> prepares = 0;

@@ -48,6 +48,15 @@ inline int64_t BytesOf(DataType type, const std::vector<int64_t>& shape) {
                   " bytes but only " + std::to_string(present) + " are there");
 }
 
+// Throws FileError if a boolean is neither 0 nor 1.
+inline void CheckElements(const Array& array) {
+  if (array.type != DataType::kBool) return;
+  const size_t index = array.bytes.find_first_not_of(std::string_view("\0\1", 2));
+  if (index == std::string_view::npos) return;
+  throw FileError("its booleans must be 0 or 1, but one is " +
+                  std::to_string(static_cast<uint8_t>(array.bytes[index])));
+}
+
 // The unsigned little-endian number that up to 8 bytes hold.
 inline uint64_t LittleEndian(std::string_view bytes) {
   uint64_t value = 0;

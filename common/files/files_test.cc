@@ -74,7 +74,7 @@ TEST(NpyTest, NamesWhatIsWrong) {
 
 TEST(SafetensorsTest, ChoosesATensorAmongOthersThatItCannotRead) {
   const std::string file =
-      Safetensors(R"({"__metadata__":{},"mask":{"dtype":"BOOL","shape":[1],"data_offsets":[0,1]},)"
+      Safetensors(R"({"__metadata__":{},"mask":{"dtype":"F6","shape":[1],"data_offsets":[0,1]},)"
                   R"("w":{"dtype":"BF16","shape":[1,2],"data_offsets":[1,5]}})",
                   "xabcd");
   const Array array = ParseSafetensors(file, "w");
@@ -82,7 +82,7 @@ TEST(SafetensorsTest, ChoosesATensorAmongOthersThatItCannotRead) {
   EXPECT_THAT(array.shape, ElementsAre(1, 2));
   EXPECT_EQ(array.bytes, "abcd");
   EXPECT_THAT([&] { ParseSafetensors(file, ""); }, IsRefusedWith("mask, w"));
-  EXPECT_THAT([&] { ParseSafetensors(file, "mask"); }, IsRefusedWith("'BOOL'"));
+  EXPECT_THAT([&] { ParseSafetensors(file, "mask"); }, IsRefusedWith("'F6'"));
 }
 
 TEST(SafetensorsTest, RefusesTensorsThatDoNotMatchTheirBytes) {
@@ -94,6 +94,17 @@ TEST(SafetensorsTest, RefusesTensorsThatDoNotMatchTheirBytes) {
     EXPECT_THAT([&] { ParseSafetensors(Safetensors("{\"t\":" + tensor + "}", "abc"), ""); },
                 IsRefusedWith("malformed"));
   }
+}
+
+TEST(TensorFileTest, BooleansAreZeroOrOne) {
+  const std::string header = R"({"t":{"dtype":"BOOL","shape":[2],"data_offsets":[0,2]}})";
+  const std::string bytes = {1, 0};
+  EXPECT_EQ(ParseNpy(Npy("|b1", "False", "(2,)", bytes)).type, DataType::kBool);
+  EXPECT_EQ(ParseSafetensors(Safetensors(header, bytes), "").type, DataType::kBool);
+  EXPECT_THAT(NpyHeader({DataType::kBool, {2}}), HasSubstr("'|b1'"));
+  EXPECT_THAT([] { ParseNpy(Npy("|b1", "False", "(2,)", "\1\2")); }, IsRefusedWith("one is 2"));
+  EXPECT_THAT([&] { ParseSafetensors(Safetensors(header, "\1\xFF"), ""); },
+              IsRefusedWith("one is 255"));
 }
 
 TEST(TensorFileTest, EveryTruncationIsRefusedAsOne) {

@@ -12,8 +12,8 @@ namespace {
 using enum DataType;
 
 constexpr std::pair<std::string_view, DataType> kTypes[] = {
-    {"f8", kF64}, {"f4", kF32}, {"f2", kF16}, {"i1", kI8},  {"i2", kI16},
-    {"i4", kI32}, {"i8", kI64}, {"u1", kU8},  {"c8", kC64}, {"c16", kC128}};
+    {"f8", kF64}, {"f4", kF32}, {"f2", kF16}, {"i1", kI8},    {"i2", kI16}, {"i4", kI32},
+    {"i8", kI64}, {"u1", kU8},  {"c8", kC64}, {"c16", kC128}, {"b1", kBool}};
 constexpr size_t kMostAxes = 64;
 
 const auto* FindType(DataType type) {
@@ -108,9 +108,10 @@ DataType TypeOf(std::string_view descr) {
   for (const auto& [name, type] : kTypes) {
     if (name == code) return type;
   }
-  throw FileError("its dtype '" + std::string(descr.substr(0, 32)) +
-                  "' is not supported; use float16/32/64, int8/16/32/64, uint8 or complex64/128" +
-                  (code.starts_with('V') ? ", or .safetensors for bfloat16 and FP8" : ""));
+  throw FileError(
+      "its dtype '" + std::string(descr.substr(0, 32)) +
+      "' is not supported; use float16/32/64, int8/16/32/64, uint8, bool or complex64/128" +
+      (code.starts_with('V') ? ", or .safetensors for bfloat16 and FP8" : ""));
 }
 
 void Adopt(Array& array, std::string bytes) {
@@ -174,6 +175,7 @@ Array ParseNpy(std::string_view file) {
     throw FileError("it has " + std::to_string(array.bytes.size() - needed) +
                     " bytes after its array: it holds several arrays, or was altered as text");
   }
+  CheckElements(array);
   if (header.descr->starts_with('>')) SwapBytes(array);
   if (*header.fortran_order && array.shape.size() > 2) ToRowMajor(array);
   array.column_major = *header.fortran_order && array.shape.size() == 2;

@@ -14,7 +14,7 @@ using enum DataType;
 constexpr std::pair<std::string_view, DataType> kTypes[] = {
     {"F64", kF64},        {"F32", kF32},        {"F16", kF16},   {"BF16", kBF16}, {"I8", kI8},
     {"F8_E4M3", kF8E4M3}, {"F8_E5M2", kF8E5M2}, {"F4", kF4E2M1}, {"I16", kI16},   {"I32", kI32},
-    {"F8_E8M0", kF8E8M0}, {"I64", kI64},        {"U8", kU8},     {"C64", kC64}};
+    {"F8_E8M0", kF8E8M0}, {"I64", kI64},        {"U8", kU8},     {"C64", kC64},   {"BOOL", kBool}};
 constexpr size_t kLengthBytes = 8;
 constexpr uint64_t kLongestHeader = 100'000'000;  // The format's own limit.
 
@@ -105,8 +105,10 @@ Array ParseSafetensors(std::string_view file, const std::string& name) {
     throw FileError("its dtype '" + tensor["dtype"].get<std::string>().substr(0, 32) +
                     "' is not supported");
   }
-  return {
+  Array array = {
       .type = *entry.type, .shape = entry.shape, .bytes = file.substr(entry.offset, entry.bytes)};
+  CheckElements(array);
+  return array;
 }
 
 std::vector<TensorEntry> ParseSafetensorsIndex(std::string_view header, int64_t file_bytes) {

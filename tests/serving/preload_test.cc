@@ -77,10 +77,12 @@ TEST_P(PreloadTest, EveryTenantReadsAndNoneChanges) {
   const Dense matrix = Random(kBf16, {5, 7}, Values::kSmallIntegers, rng_);
   const Dense stack = Random(kI32, {2, 3, 6}, Values::kSmallIntegers, rng_);
   const Dense bias = Random(kF16, {1, 7}, Values::kSmallIntegers, rng_);
+  const Dense mask = {kBool, {1, 3}, {1, 0, 1}};
   std::string large(20 << 20, 0);  // Several chunks.
   for (size_t i = 0; i < large.size(); i += 4099) large[i] = static_cast<char>(rng_());
   weights_.Write("a.safetensors", Safetensors({{"w", {"BF16", {5, 7}, Pack(matrix)}},
-                                               {"mask", {"BOOL", {1}, "x"}},
+                                               {"mask", {"BOOL", {1, 3}, Pack(mask)}},
+                                               {"odd", {"U16", {1}, "xx"}},
                                                {"none", {"F32", {0, 3}, ""}},
                                                {"large", {"U8", {20, 1 << 20}, large}}}));
   weights_.Write("model/b.safetensors", Safetensors({{"w", {"I32", {2, 3, 2, 3}, Pack(stack)}},
@@ -90,8 +92,8 @@ TEST_P(PreloadTest, EveryTenantReadsAndNoneChanges) {
   StartForTenants({Flag(), "--max_tenant_resident_bytes=100"});
 
   for (const Client* client : {static_cast<Client*>(ann_.get()), bob_.get()}) {
-    for (const auto& [name, want] :
-         {std::pair("w", &matrix), std::pair("model/w", &stack), std::pair("model/bias", &bias)}) {
+    for (const auto& [name, want] : {std::pair("w", &matrix), std::pair("model/w", &stack),
+                                     std::pair("model/bias", &bias), std::pair("mask", &mask)}) {
       const v1::Buffer buffer = client->Call(Naming<v1::GetBufferRequest>(name)).buffer();
       EXPECT_TRUE(buffer.preloaded());
       EXPECT_TRUE(Right(BitMismatch(Read(*client, buffer.matrix()), *want))) << name;
@@ -114,12 +116,13 @@ TEST_P(PreloadTest, EveryTenantReadsAndNoneChanges) {
       bob_->Try(Publication(bob_->Call(Naming<v1::GetBufferRequest>("w")).buffer().id(), "w")),
       kSealed));
   ann_->Call(Publication(own, "own"));
-  EXPECT_THAT(Names(*ann_), ElementsAre("own", "large", "model/bias", "model/w", "none", "w"));
+  EXPECT_THAT(Names(*ann_),
+              ElementsAre("own", "large", "mask", "model/bias", "model/w", "none", "w"));
 
-  const int64_t bytes = std::ssize(large) + 70 + 144 + 14;
+  const int64_t bytes = std::ssize(large) + 70 + 144 + 14 + 3;
   EXPECT_EQ(Connect(As("root"))->Call(v1::ListTenantsRequest()).preloaded_bytes(), bytes);
   EXPECT_EQ(ann_->Metric("gemmd_preloaded_bytes"), bytes);
-  EXPECT_THAT(ann_->process().Log(), HasSubstr("not preloading \"mask\""));
+  EXPECT_THAT(ann_->process().Log(), HasSubstr("not preloading \"odd\""));
 }
 
 TEST_P(PreloadTest, AnEmptyBatchHasRoomForItsScale) {

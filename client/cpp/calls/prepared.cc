@@ -84,6 +84,9 @@ void Prepared::Check(std::span<const Matrix> inputs) const {
   }
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (inputs[i].scales) Refuse(std::format("inputs[{}] has scales, which no input can have", i));
+    if (std::holds_alternative<ViewRef>(inputs[i].source)) {
+      Refuse(std::format("inputs[{}] is a view; take the view in the program", i));
+    }
   }
 }
 

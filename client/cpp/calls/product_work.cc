@@ -20,9 +20,9 @@ constexpr std::array kOperands = {&Gemm::a, &Gemm::b, &Gemm::c, &Gemm::bias};
 
 bool OnHost(const Matrix& matrix) { return std::holds_alternative<Bytes>(matrix.source); }
 
-// Whether it is absent or in a buffer, and so are its scales.
+// Whether it is absent or in a buffer, without a view, and so are its scales.
 bool BringsNoData(const Matrix& matrix) {
-  if (OnHost(matrix)) return false;
+  if (OnHost(matrix) || std::holds_alternative<ViewRef>(matrix.source)) return false;
   return !matrix.scales ||
          (BringsNoData(matrix.scales->matrix) && BringsNoData(matrix.scales->multiplier));
 }

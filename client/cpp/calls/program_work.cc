@@ -15,6 +15,10 @@ ProgramWork::ProgramWork(Program&& program, const CallOptions& options)
       manifest_(Encode(program_, options, *payload_.program)) {}
 
 const Payload* ProgramWork::Stage(Instance& instance, const CallContext& context, bool may_block) {
+  if (manifest_.has_views && instance.is_release_0_1()) {
+    if (!may_block) return nullptr;
+    instance.RequireRelease02("views", context.deadline);
+  }
   if (placed_on_ == &instance) return &payload_;
   if (!may_block && NeedsUpload(manifest_, instance)) return nullptr;
   placed_on_ = nullptr;

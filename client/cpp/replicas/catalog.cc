@@ -49,29 +49,47 @@ std::vector<Buffer> Publish(Router& router, const std::vector<Publication>& buff
   Fleet& fleet = router.fleet();
   v1::PublishBuffersRequest request;
   std::vector<Copy> replaced;  // Were they to stay, clients would disagree on a name's value.
+  bool has_settings = false;
   for (const Publication& publication : buffers) {
+    if (publication.if_absent && fleet.several()) {
+      throw Error(
+          ErrorCode::kFailedPrecondition,
+          "if_absent needs a client of one server: on several replicas, each could give \"" +
+              publication.name + "\" to another buffer");
+    }
+    has_settings = has_settings || publication.writable || publication.if_absent;
     v1::Publication& field = *request.add_buffers();
     field.set_id(publication.buffer.id);
     field.set_name(publication.name);
+    field.set_writable(publication.writable);
+    field.set_if_absent(publication.if_absent);
     for (Copy& copy : CopiesOf(fleet, publication.name, deadline)) {
       if (InstanceOf(copy.id) != InstanceOf(field.id())) replaced.push_back(std::move(copy));
     }
   }
-  const auto forget_leases = [&] {
-    for (const Publication& one : buffers) ForgetLease(fleet, one.buffer.id);
-  };
   const Needs needs = buffers.empty() ? Needs() : Needs{.buffer_id = buffers.front().buffer.id};
   v1::PublishBuffersResponse response;
+  bool sent = false;
   try {
-    response = router.Call<v1::PublishBuffersResponse>(needs, request, deadline);
+    response = router.Run(needs, deadline, [&](Instance& instance) {
+      if (has_settings) instance.RequireRelease02("writable or if_absent publications", deadline);
+      sent = true;
+      return instance.control().Attempt<v1::PublishBuffersResponse>(request, deadline);
+    });
   } catch (const Error& error) {
     // Without an answer they may have their names, and deleting them would leave the names empty.
-    if (error.reason() == ErrorReason::kUnspecified) forget_leases();
+    if (sent && error.reason() == ErrorReason::kUnspecified) {
+      for (const Publication& one : buffers) ForgetLease(fleet, one.buffer.id);
+    }
     throw;
   }
-  forget_leases();
   std::vector<Buffer> published;
   for (const v1::Buffer& one : response.buffers()) {
+    // A buffer that found its name taken is not in the response, and keeps its lease.
+    ForgetLease(fleet, one.id());
+    const BufferRef& given = buffers.at(published.size()).buffer;
+    if (one.writable() && given.hold && given.id == one.id())
+      given.hold->set_writable_name(one.name());
     published.push_back(Decode(one, nullptr));
     if (fleet.several()) router.Remember(one.name(), fleet.Holder(one.id(), deadline));
   }

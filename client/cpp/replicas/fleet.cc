@@ -259,6 +259,7 @@ void Fleet::NoteAnswer(std::shared_ptr<Connection> connection, const ServerInfo&
   ReplicaPtr& replica = by_address_[address];
   if (!replica) replica = std::make_shared<Replica>(std::move(connection), info.limits, options_);
   if (!first_) first_ = replica;
+  replica->instance.NoteVersion(info.version);
   replica->up = true;
   replica->instance_id = info.instance_id;
   replica->listed = Has(listed_, address);

@@ -1,6 +1,7 @@
 #include "client/cpp/replicas/instance.h"
 
 #include <algorithm>
+#include <format>
 #include <utility>
 
 #include "client/cpp/wire/decode.h"
@@ -29,12 +30,23 @@ Instance::Instance(std::shared_ptr<Connection> control, const ServerLimits& limi
                    const ClientOptions& options)
     : control_(std::move(control)),
       limits_(limits),
-      leases_(std::make_shared<Leases>(control_)),
+      leases_(std::make_shared<Leases>(control_, limits_.max_list_entries)),
       transfers_(control_, std::max(options.bulk_connections, 1), chunk_bytes()),
       shared_memory_(std::min(options.shared_region_bytes, limits_.max_shared_bytes)) {}
 
 int64_t Instance::chunk_bytes() const {
   return std::clamp<int64_t>(limits_.max_message_bytes / 4, 1, kChunkBytes);
+}
+
+void Instance::RequireRelease02(std::string_view feature, Deadline deadline) {
+  if (!is_release_0_1_) return;
+  // It may have been upgraded since.
+  NoteVersion(
+      control_->Attempt<v1::GetServerInfoResponse>(v1::GetServerInfoRequest(), deadline).version());
+  if (!is_release_0_1_) return;
+  throw Error(
+      ErrorCode::kUnimplemented,
+      std::format("gemmd at {} has no {}; that takes release 0.2.0", control_->name(), feature));
 }
 
 Buffer Instance::CreateBuffer(const BufferSpec& spec, const std::string& request_id,

@@ -2,9 +2,11 @@
 // process has on it. Calls that touch a buffer must go through the instance that holds it.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "client/cpp/replicas/frequent_calls.h"
@@ -26,6 +28,13 @@ class Instance {
   Buffer CreateBuffer(const BufferSpec& spec, const std::string& request_id, Deadline deadline);
   SharedBlock AllocateShared(int64_t bytes, Deadline deadline);
 
+  // Release 0.1 ignores the fields that it does not know, so it must never be sent a view or a
+  // publication's settings. This is as of the server's last description of itself.
+  bool is_release_0_1() const { return is_release_0_1_; }
+  void NoteVersion(std::string_view version) { is_release_0_1_ = version.starts_with("0.1."); }
+  // Throws kUnimplemented, naming `feature`, if the server is that release when asked again.
+  void RequireRelease02(std::string_view feature, Deadline deadline);
+
   Connection& control() { return *control_; }
   const std::shared_ptr<Connection>& shared_control() { return control_; }
   Transfers& transfers() { return transfers_; }
@@ -42,6 +51,7 @@ class Instance {
   Transfers transfers_;
   SharedMemoryPool shared_memory_;
   FrequentCalls frequent_calls_{control_};
+  std::atomic<bool> is_release_0_1_ = false;
 };
 
 }  // namespace gemmd::client

@@ -1,6 +1,7 @@
 #include "client/cpp/replicas/leases.h"
 
 #include <algorithm>
+#include <optional>
 #include <span>
 #include <utility>
 
@@ -10,23 +11,25 @@ namespace gemmd::client {
 namespace {
 
 constexpr std::chrono::seconds kCallTimeout(2);
-constexpr size_t kIdsPerRenewal = 1000;
+constexpr int64_t kMostIdsPerCall = 1000;
 // Two renewals in a row may fail before a buffer is lost.
 constexpr int kRenewalsPerLease = 4;
 
 // Nobody waits for these calls: a renewal is repeated soon, and a lease ends a buffer anyway.
+// Returns why it failed.
 template <typename Response, typename Request>
-void TryOnce(Connection& connection, const Request& request) {
+std::optional<ErrorCode> TryOnce(Connection& connection, const Request& request) {
   try {
     connection.Attempt<Response>(request, DeadlineAfter(kCallTimeout));
-  } catch (const Error&) {
-    return;
+  } catch (const Error& error) {
+    return error.code();
   }
+  return std::nullopt;
 }
 
-void Renew(Connection& connection, std::span<const std::string> ids) {
+void Renew(Connection& connection, std::span<const std::string> ids, size_t ids_per_call) {
   while (!ids.empty()) {
-    const auto part = ids.first(std::min(ids.size(), kIdsPerRenewal));
+    const auto part = ids.first(std::min(ids.size(), ids_per_call));
     v1::RenewBuffersRequest request;
     request.mutable_ids()->Add(part.begin(), part.end());
     TryOnce<v1::RenewBuffersResponse>(connection, request);
@@ -46,6 +49,10 @@ class Leases::Lease final : public Hold {
   const std::shared_ptr<Leases> leases_;
   const std::string id_;
 };
+
+Leases::Leases(std::shared_ptr<Connection> connection, int64_t max_list_entries)
+    : connection_(std::move(connection)),
+      ids_per_call_(std::clamp<int64_t>(max_list_entries, 1, kMostIdsPerCall)) {}
 
 Leases::~Leases() {
   {
@@ -100,21 +107,35 @@ std::vector<std::string> Leases::TakeDue() {
   return ids;
 }
 
+void Leases::DeleteSome(std::unique_lock<std::mutex>& lock) {
+  const size_t count = deletes_many_ ? std::min(released_.size(), ids_per_call_) : 1;
+  v1::DeleteBuffersRequest many;
+  many.mutable_ids()->Add(released_.end() - static_cast<ptrdiff_t>(count), released_.end());
+  released_.resize(released_.size() - count);
+  lock.unlock();
+  if (count == 1) {
+    v1::DeleteBufferRequest one;
+    one.mutable_buffer()->set_id(many.ids(0));
+    TryOnce<v1::DeleteBufferResponse>(*connection_, one);
+  } else {
+    deletes_many_ =
+        TryOnce<v1::DeleteBuffersResponse>(*connection_, many) != ErrorCode::kUnimplemented;
+  }
+  lock.lock();
+  if (count > 1 && !deletes_many_)
+    released_.insert(released_.end(), many.ids().begin(), many.ids().end());
+}
+
 void Leases::Work() {
   std::unique_lock lock(mutex_);
   while (!stop_by_ || (!released_.empty() && Clock::now() < *stop_by_)) {
     if (next_renewal_ && Clock::now() >= *next_renewal_) {
       const std::vector<std::string> ids = TakeDue();
       lock.unlock();
-      Renew(*connection_, ids);
+      Renew(*connection_, ids, ids_per_call_);
       lock.lock();
     } else if (!released_.empty()) {
-      v1::DeleteBufferRequest request;
-      request.mutable_buffer()->set_id(std::move(released_.back()));
-      released_.pop_back();
-      lock.unlock();
-      TryOnce<v1::DeleteBufferResponse>(*connection_, request);
-      lock.lock();
+      DeleteSome(lock);
     } else if (next_renewal_) {
       wake_.wait_until(lock, Clock::time_point(*next_renewal_));
     } else {

@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <condition_variable>
+#include <cstdint>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -21,7 +22,8 @@ inline constexpr std::chrono::seconds kTemporaryLease(30);
 // Thread-safe. Lives until the last hold is gone. Its thread starts with the first hold.
 class Leases : public std::enable_shared_from_this<Leases> {
  public:
-  explicit Leases(std::shared_ptr<Connection> connection) : connection_(std::move(connection)) {}
+  // `max_list_entries` is the server's.
+  Leases(std::shared_ptr<Connection> connection, int64_t max_list_entries);
   // Finishes the deletions that are due, for at most a few seconds.
   ~Leases();
 
@@ -40,9 +42,13 @@ class Leases : public std::enable_shared_from_this<Leases> {
 
   void Release(const std::string& id);
   std::vector<std::string> TakeDue();
+  // Deletes some of the released buffers. `lock` holds `mutex_`, except during the call.
+  void DeleteSome(std::unique_lock<std::mutex>& lock);
   void Work();
 
   const std::shared_ptr<Connection> connection_;
+  const size_t ids_per_call_;
+  bool deletes_many_ = true;  // Until the server says that it cannot. The thread's.
   std::mutex mutex_;
   std::condition_variable wake_;
   std::unordered_map<std::string, Schedule> kept_;

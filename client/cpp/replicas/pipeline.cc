@@ -61,8 +61,10 @@ class Pipeline::Call final : public Submission,
     Unclaim();
   }
 
+  // Any name may be writable, and be written by a call that is yet to come.
+  bool has_buffers() const { return ordered || !footprint.named.empty(); }
   // Whether its place in the order must be kept until the server has answered.
-  bool provisional() const { return ordered && payload != nullptr && payload->form; }
+  bool provisional() const { return has_buffers() && payload != nullptr && payload->form; }
 
   void Finish(const Error& error) {
     if (Claim()) done_(Outcome<ProgramResult>(Needs::Of(footprint).Explain(error)));
@@ -73,6 +75,10 @@ class Pipeline::Call final : public Submission,
     const bool elsewhere =
         why.code() == ErrorCode::kUnavailable || why.code() == ErrorCode::kNotFound;
     if (ordered || !elsewhere) return Finish(why);
+    Lock lock(pipeline_->mutex_);
+    const bool overtaken = pipeline_->UsesWrittenName(footprint);
+    lock.unlock();
+    if (overtaken) return Finish(why);
     pipeline_->threads_.Post([self = shared_from_this(), why] { self->MoveOn(why); });
   }
 
@@ -259,7 +265,11 @@ void Pipeline::Start(const std::shared_ptr<Call>& call) {
   call->failures_seen = stream_->failures();
   call->writers_before = writers_;
   if (call->writes) ++writers_;
-  if (call->ordered && (!staged || call->provisional() || !ordering_.empty())) {
+  for (const BufferRef* buffer : call->footprint.writes) {
+    if (const std::string name = AliasOf(*buffer); !name.empty()) WrittenBit(name) = true;
+  }
+  call->ordered = call->ordered || UsesWrittenName(call->footprint);
+  if (call->has_buffers() && (!staged || call->provisional() || !ordering_.empty())) {
     ordering_.Enter(call, call->footprint);
   }
   if (!staged) return StageLater(call);
@@ -271,8 +281,10 @@ bool Pipeline::Resend(const std::shared_ptr<Call>& call, const Error& refusal) {
   const Lock lock(mutex_);
   // The server has noted the writes as failed, unless it did not know the program.
   if (call->writes && refusal.reason() != ErrorReason::kProgramNotFound) return false;
-  if (call->ordered && !call->entered()) {
-    if (writers_ != call->writers_before) return false;  // They may have changed what it reads.
+  if (call->has_buffers() && !call->entered()) {
+    // Later calls may have changed what it reads.
+    if (writers_ != call->writers_before && (call->ordered || UsesWrittenName(call->footprint)))
+      return false;
     ordering_.Enter(call, call->footprint);
   }
   StageLater(call);
@@ -284,6 +296,13 @@ void Pipeline::Settle(Call& call, bool failed) {
   Calls due;
   Leave(call, failed, due);
   if (!due.empty()) Advance(std::move(due), lock);
+}
+
+bool Pipeline::UsesWrittenName(const Footprint& footprint) {
+  return writers_ > 0 &&
+         std::ranges::any_of(footprint.named, [this](const BufferRef* buffer) -> bool {
+           return WrittenBit(buffer->name);
+         });
 }
 
 void Pipeline::StageLater(const std::shared_ptr<Call>& call) {

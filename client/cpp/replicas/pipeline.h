@@ -1,10 +1,12 @@
 // Asynchronous calls, from Submit to their callbacks.
 #pragma once
 
+#include <bitset>
 #include <condition_variable>
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <string>
 
 #include <absl/container/inlined_vector.h>
 
@@ -27,7 +29,8 @@ class Pipeline {
  public:
   explicit Pipeline(Replica& replica);
 
-  // See Client::Submit. A call that names no buffer id moves on if its replica goes away.
+  // See Client::Submit. A call moves on if its replica goes away, unless it has a buffer by id, or
+  // by a name that a submitted call has written.
   static void Submit(Router& router, std::unique_ptr<Work> work, Callback<ProgramResult> done,
                      const CallOptions& options);
   // Cancels the calls that are left, and waits for their callbacks. Needed before destruction.
@@ -36,6 +39,7 @@ class Pipeline {
  private:
   class Call;
   using Calls = absl::InlinedVector<std::shared_ptr<Call>, 1>;
+  using NameBits = std::bitset<4096>;
   using Lock = std::unique_lock<std::mutex>;
 
   void Start(const std::shared_ptr<Call>& call);
@@ -43,6 +47,12 @@ class Pipeline {
   bool Resend(const std::shared_ptr<Call>& call, const Error& refusal);
   // Lets the calls that wait for the answer to `call` go on.
   void Settle(Call& call, bool failed);
+
+  // These two need `mutex_`. Names may share a bit, which costs a call only its retries.
+  NameBits::reference WrittenBit(const std::string& name) {
+    return written_names_[std::hash<std::string>()(name) % written_names_.size()];
+  }
+  bool UsesWrittenName(const Footprint& footprint);
 
   void StageLater(const std::shared_ptr<Call>& call);
   // Needs `mutex_`. Appends the calls that `call` was the last to block.
@@ -56,7 +66,8 @@ class Pipeline {
   std::mutex mutex_;
   std::shared_ptr<Stream> stream_;  // Opened on first use, and again after it ends.
   Ordering ordering_;
-  uint64_t writers_ = 0;  // How many calls that write buffers have started.
+  uint64_t writers_ = 0;    // How many calls that write buffers have started.
+  NameBits written_names_;  // By hash, those that they have written.
   bool closing_ = false;
 
   std::mutex calls_mutex_;

@@ -22,7 +22,9 @@ Needs Needs::Of(const Footprint& footprint) {
                  .keeps = footprint.keeps_results,
                  .bulk_bytes = std::max(static_cast<double>(footprint.operand_bytes),
                                         footprint.guessed_result_bytes)};
-  if (!footprint.writes.empty()) needs.buffer_id = footprint.writes.front()->id;
+  for (const BufferRef* buffer : footprint.writes) {
+    if (needs.buffer_id.empty()) needs.buffer_id = buffer->id;
+  }
   if (!footprint.reads.empty()) needs.buffer_id = footprint.reads.front()->id;
   for (const BufferRef* buffer : footprint.reads) {
     if (!buffer->name.empty()) needs.versions.push_back(buffer);

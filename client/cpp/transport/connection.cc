@@ -28,7 +28,7 @@ constexpr std::tuple kMethods = {
     &Service::AsyncReadBuffer,     &Service::AsyncPublishBuffers, &Service::AsyncRenewBuffers,
     &Service::AsyncGetBuffer,      &Service::AsyncListBuffers,    &Service::AsyncDeleteBuffer,
     &Service::AsyncGetServerInfo,  &Service::AsyncListTenants,    &Service::AsyncGetMxfp8ScalesSize,
-    &Service::AsyncPrepareProgram, &Service::AsyncRunProgram};
+    &Service::AsyncPrepareProgram, &Service::AsyncRunProgram,     &Service::AsyncDeleteBuffers};
 
 // How long a caller polls for its answer before it sleeps. The library's own threads never poll.
 constexpr std::chrono::microseconds kSpin(2000);
@@ -152,6 +152,7 @@ template v1::RenewBuffersResponse Connection::Attempt(const v1::RenewBuffersRequ
 template v1::GetBufferResponse Connection::Attempt(const v1::GetBufferRequest&, Deadline);
 template v1::ListBuffersResponse Connection::Attempt(const v1::ListBuffersRequest&, Deadline);
 template v1::DeleteBufferResponse Connection::Attempt(const v1::DeleteBufferRequest&, Deadline);
+template v1::DeleteBuffersResponse Connection::Attempt(const v1::DeleteBuffersRequest&, Deadline);
 template v1::GetServerInfoResponse Connection::Attempt(const v1::GetServerInfoRequest&, Deadline);
 template v1::ListTenantsResponse Connection::Attempt(const v1::ListTenantsRequest&, Deadline);
 template v1::GetMxfp8ScalesSizeResponse Connection::Attempt(const v1::GetMxfp8ScalesSizeRequest&,

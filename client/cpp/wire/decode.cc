@@ -113,7 +113,11 @@ Matrix DecodeMatrix(const v1::Matrix& field, const std::shared_ptr<Hold>& hold, 
     scales.multiplier = DecodeMatrix(field.scales().multiplier(), hold, part);
     matrix.scales = std::make_shared<const Scales>(std::move(scales));
   }
-  return matrix;
+  if (!field.has_view()) return matrix;
+  const v1::View& view = field.view();
+  return matrix.WithView({{view.shape().begin(), view.shape().end()},
+                          {view.strides().begin(), view.strides().end()},
+                          view.offset()});
 }
 
 }  // namespace
@@ -121,11 +125,10 @@ Matrix DecodeMatrix(const v1::Matrix& field, const std::shared_ptr<Hold>& hold, 
 Matrix Decoder::Take(const v1::Matrix& field) {
   // A result of another kind of op leaves this one's fields unset.
   if (slots.empty() || &field == &v1::Matrix::default_instance()) Mismatch();
-  const auto& destination = slots.front().output->destination;
+  const Output& output = *slots.front().output;
+  const auto& destination = output.destination;
   slots = slots.subspan(1);
-  if (const auto* buffer = std::get_if<BufferRef>(&destination)) {
-    return DecodeMatrix(field, buffer->hold);
-  }
+  if (const BufferRef* buffer = BufferOf(output)) return DecodeMatrix(field, buffer->hold);
   if (const auto* fresh = std::get_if<ToNewBuffer>(&destination)) {
     return DecodeMatrix(field, leases_.Keep(field.buffer().id(), fresh->lease));
   }
@@ -208,7 +211,8 @@ Buffer Decode(const v1::Buffer& buffer, const std::shared_ptr<Hold>& hold) {
           .matrix = std::move(matrix),
           .lease = Decode(buffer.lease()),
           .shared_memory = buffer.shared_memory(),
-          .preloaded = buffer.preloaded()};
+          .preloaded = buffer.preloaded(),
+          .writable = buffer.writable()};
 }
 
 Failure Decode(const v1::ProgramError& error) {

@@ -1,12 +1,55 @@
 #include "client/cpp/wire/encode.h"
 
 #include <algorithm>
+#include <cmath>
+#include <string>
 #include <utility>
+#include <vector>
 
 #include "client/cpp/wire/ops.h"
 
 namespace gemmd::client {
 namespace {
+
+[[noreturn]] void Refuse(const std::string& message) {
+  throw Error(ErrorCode::kInvalidArgument, message, ErrorReason::kInvalidField);
+}
+
+// The matrix under the view.
+const Matrix& Beneath(const ViewRef& viewed) {
+  if (!viewed.matrix || std::holds_alternative<ViewRef>(viewed.matrix->source)) {
+    Refuse("a ViewRef needs a matrix that is no view; make it with Matrix::WithView");
+  }
+  return *viewed.matrix;
+}
+
+bool HasOnlyASource(const Matrix& matrix) {
+  const auto& [type, rows, cols, source, order, leading_dimension, batch_count, batch_stride,
+               window, scales, interleave, cute_layout] = matrix;
+  return !type && rows == 0 && cols == 0 && order == Order::kDefault && leading_dimension == 0 &&
+         !batch_count && !batch_stride && !window && !scales && interleave == 0 && !cute_layout;
+}
+
+void EncodeView(const View& view, v1::View& field) {
+  field.mutable_shape()->Add(view.shape.begin(), view.shape.end());
+  field.mutable_strides()->Add(view.strides.begin(), view.strides.end());
+  field.set_offset(view.offset);
+}
+
+// An axis of -1 is taken to cover all of the matrix that the others leave.
+Guess Through(const View& view, const Guess& matrix) {
+  std::vector<double> lengths(view.shape.begin(), view.shape.end());
+  if (const auto open = std::ranges::find(lengths, -1); open != lengths.end()) {
+    const size_t axis = open - lengths.begin();
+    double step = 1;
+    for (const double length : lengths) step *= std::max(length, 1.0);
+    if (axis < view.strides.size()) step = std::max(static_cast<double>(view.strides[axis]), 1.0);
+    *open = std::ceil(matrix.batch * matrix.rows * matrix.cols / step);
+  }
+  Guess size = {1, 1, 1, matrix.bits};
+  for (const double length : lengths) size = {size.batch * size.rows, size.cols, length, size.bits};
+  return size;
+}
 
 void EncodeWindow(const Window& window, v1::Window& field) {
   field.set_row(window.row);
@@ -60,6 +103,14 @@ void EncodeOptions(const CallOptions& options, Request& request) {
 
 }  // namespace
 
+const BufferRef* BufferOf(const Output& output) {
+  const auto* viewed = std::get_if<ViewRef>(&output.destination);
+  if (viewed == nullptr) return std::get_if<BufferRef>(&output.destination);
+  const auto* buffer = std::get_if<BufferRef>(&Beneath(*viewed).source);
+  if (buffer == nullptr) Refuse("only a matrix in a buffer can be written through a view");
+  return buffer;
+}
+
 void Encoder::Put(const Quantization& quantization, v1::Quantization& field) {
   EncodeRecipe(quantization, field);
   if (quantization.power_of_two) field.set_power_of_two(*quantization.power_of_two);
@@ -78,6 +129,14 @@ void Encoder::Put(const Scalar& scalar, v1::Scalar& field, const char* name) {
 }
 
 void Encoder::Put(const Matrix& matrix, v1::Matrix& field, const char* name, Kind kind) {
+  if (const auto* viewed = std::get_if<ViewRef>(&matrix.source)) {
+    if (!HasOnlyASource(matrix)) {
+      Refuse(std::string(name) + " is a view, so its other fields belong on the matrix under it");
+    }
+    EncodeView(viewed->view, *field.mutable_view());
+    manifest.has_views = true;
+    return Put(Beneath(*viewed), field, name, kind);
+  }
   EncodeShape(matrix, field);
   manifest.AddOperand(matrix);
   if (std::holds_alternative<Bytes>(matrix.source)) {
@@ -106,7 +165,11 @@ void Encoder::Put(const Output& output, v1::Output& field, Guess size) {
   }
   ResultSlot slot = {&output, &field, op};
   const auto* host = std::get_if<ToHost>(&output.destination);
-  if (const auto* buffer = std::get_if<BufferRef>(&output.destination)) {
+  if (const auto* viewed = std::get_if<ViewRef>(&output.destination)) {
+    EncodeView(viewed->view, *field.mutable_view());
+    manifest.has_views = true;
+  }
+  if (const BufferRef* buffer = BufferOf(output)) {
     Encode(*buffer, *field.mutable_buffer());
     manifest.writes.push_back(buffer);
     if (buffer->id.empty()) manifest.named.push_back(buffer);
@@ -124,6 +187,9 @@ void Encoder::Put(const Output& output, v1::Output& field, Guess size) {
 }
 
 Guess Encoder::Size(const Matrix& matrix) const {
+  if (const auto* viewed = std::get_if<ViewRef>(&matrix.source)) {
+    return Through(viewed->view, Size(Beneath(*viewed)));
+  }
   Guess size = {static_cast<double>(matrix.batch_count.value_or(batch_count.value_or(1))),
                 static_cast<double>(matrix.rows), static_cast<double>(matrix.cols),
                 matrix.type ? BitsOf(*matrix.type) : 0};
@@ -154,9 +220,7 @@ Manifest Encode(const Program& program, const CallOptions& options, v1::ExecuteR
   Encoder encoder;
   for (const AnyOp& op : program.ops()) {
     if (std::holds_alternative<ProgramInput>(op)) {
-      throw Error(ErrorCode::kInvalidArgument,
-                  "the program has inputs; Prepare it, and pass them to each call",
-                  ErrorReason::kInvalidField);
+      Refuse("the program has inputs; Prepare it, and pass them to each call");
     }
     encoder.op = request.ops_size();
     EncodeOp(encoder, op, *request.add_ops());

@@ -45,7 +45,11 @@ struct ResultSlot {
 struct Manifest : Footprint {
   absl::InlinedVector<HostOperand, 3> operands;
   absl::InlinedVector<ResultSlot, 1> slots;
+  bool has_views = false;
 };
+
+// The buffer that `output` writes, whole or through a view, or null. Throws Error.
+const BufferRef* BufferOf(const Output& output);
 
 // These three leave out the elements of host matrices. The first throws Error if there are inputs.
 Manifest Encode(const Program& program, const CallOptions& options, v1::ExecuteRequest& request);

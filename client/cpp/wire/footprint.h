@@ -23,9 +23,9 @@ struct Footprint {
     }
   }
 
-  BufferRefs reads;  // Buffers that it has by id; named ones never change.
-  BufferRefs writes;
-  BufferRefs named;
+  BufferRefs reads;   // Those that it has by id.
+  BufferRefs writes;  // By id or by name.
+  BufferRefs named;   // Those that it has by name, to read or to write.
   int64_t operand_bytes = 0;
   double guessed_result_bytes = 0;
   bool creates_buffers = false;

@@ -1,4 +1,5 @@
-// Holds the public enums and limits to the API: whatever is added there stops the build here.
+// Holds the client's own enums and limits to the API: whatever is added there stops the build here.
+// server/decode/wire_enums.cc does the same for the enums of common/include.
 #include <initializer_list>
 
 #include <grpcpp/support/status_code_enum.h>
@@ -26,22 +27,6 @@ constexpr bool Mirrors(Theirs last, std::initializer_list<Pair<Ours, Theirs>> pa
   return number == last + 1;
 }
 
-static_assert(Mirrors<gemmd::DataType>(DataType_MAX, {{gemmd::DataType::kF64, DATA_TYPE_F64},
-                                                      {gemmd::DataType::kF32, DATA_TYPE_F32},
-                                                      {gemmd::DataType::kF16, DATA_TYPE_F16},
-                                                      {gemmd::DataType::kBF16, DATA_TYPE_BF16},
-                                                      {gemmd::DataType::kF8E4M3, DATA_TYPE_F8_E4M3},
-                                                      {gemmd::DataType::kF8E5M2, DATA_TYPE_F8_E5M2},
-                                                      {gemmd::DataType::kF8E8M0, DATA_TYPE_F8_E8M0},
-                                                      {gemmd::DataType::kF4E2M1, DATA_TYPE_F4_E2M1},
-                                                      {gemmd::DataType::kI8, DATA_TYPE_I8},
-                                                      {gemmd::DataType::kI16, DATA_TYPE_I16},
-                                                      {gemmd::DataType::kI32, DATA_TYPE_I32},
-                                                      {gemmd::DataType::kI64, DATA_TYPE_I64},
-                                                      {gemmd::DataType::kU8, DATA_TYPE_U8},
-                                                      {gemmd::DataType::kC64, DATA_TYPE_C64},
-                                                      {gemmd::DataType::kC128, DATA_TYPE_C128}}));
-
 static_assert(Mirrors<gemmd::Order>(
     Order_MAX, {{gemmd::Order::kDefault, ORDER_UNSPECIFIED},
                 {gemmd::Order::kRowMajor, ORDER_ROW_MAJOR},
@@ -49,15 +34,6 @@ static_assert(Mirrors<gemmd::Order>(
                 {gemmd::Order::kRowMajorInterleaved, ORDER_ROW_MAJOR_INTERLEAVED},
                 {gemmd::Order::kColumnMajorInterleaved, ORDER_COLUMN_MAJOR_INTERLEAVED},
                 {gemmd::Order::kCute, ORDER_CUTE}}));
-
-static_assert(Mirrors<gemmd::Recipe>(Recipe_MAX, {{gemmd::Recipe::kNone, RECIPE_UNSPECIFIED},
-                                                  {gemmd::Recipe::kPerTensor, RECIPE_PER_TENSOR},
-                                                  {gemmd::Recipe::kPerLine, RECIPE_PER_LINE},
-                                                  {gemmd::Recipe::kBlock1d, RECIPE_BLOCK_1D},
-                                                  {gemmd::Recipe::kBlock2d, RECIPE_BLOCK_2D},
-                                                  {gemmd::Recipe::kMxfp8, RECIPE_MXFP8},
-                                                  {gemmd::Recipe::kMxfp4, RECIPE_MXFP4},
-                                                  {gemmd::Recipe::kNvfp4, RECIPE_NVFP4}}));
 
 static_assert(Mirrors<gemmd::Orientation>(
     Orientation_MAX, {{gemmd::Orientation::kRowwise, ORIENTATION_ROWWISE},
@@ -72,29 +48,6 @@ static_assert(Mirrors<gemmd::Transpose>(
                     {gemmd::Transpose::kTranspose, TRANSPOSE_TRANSPOSE},
                     {gemmd::Transpose::kConjugateTranspose, TRANSPOSE_CONJUGATE_TRANSPOSE},
                     {gemmd::Transpose::kConjugate, TRANSPOSE_CONJUGATE}}));
-
-static_assert(Mirrors<gemmd::Activation>(Activation_MAX,
-                                         {{gemmd::Activation::kNone, ACTIVATION_UNSPECIFIED},
-                                          {gemmd::Activation::kRelu, ACTIVATION_RELU},
-                                          {gemmd::Activation::kGeluTanh, ACTIVATION_GELU_TANH},
-                                          {gemmd::Activation::kGeluErf, ACTIVATION_GELU_ERF},
-                                          {gemmd::Activation::kSilu, ACTIVATION_SILU}}));
-
-static_assert(Mirrors<gemmd::Precision>(Precision_MAX,
-                                        {{gemmd::Precision::kFull, PRECISION_UNSPECIFIED},
-                                         {gemmd::Precision::kTf32, PRECISION_TF32},
-                                         {gemmd::Precision::kSplit, PRECISION_SPLIT}}));
-
-static_assert(Mirrors<gemmd::Function>(Function_MAX,
-                                       {{gemmd::Function::kAdd, FUNCTION_ADD},
-                                        {gemmd::Function::kSubtract, FUNCTION_SUBTRACT},
-                                        {gemmd::Function::kMultiply, FUNCTION_MULTIPLY},
-                                        {gemmd::Function::kDivide, FUNCTION_DIVIDE},
-                                        {gemmd::Function::kSqrt, FUNCTION_SQRT},
-                                        {gemmd::Function::kRelu, FUNCTION_RELU},
-                                        {gemmd::Function::kGeluTanh, FUNCTION_GELU_TANH},
-                                        {gemmd::Function::kGeluErf, FUNCTION_GELU_ERF},
-                                        {gemmd::Function::kSilu, FUNCTION_SILU}}));
 
 static_assert(Mirrors<gemmd::GroupPacking>(GroupPacking_MAX,
                                            {{gemmd::GroupPacking::kPadded, GROUP_PACKING_PADDED},

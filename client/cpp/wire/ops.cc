@@ -211,13 +211,24 @@ void Put(Encoder& to, const Elementwise& op, v1::Op& field) {
   elementwise.set_function(As<v1::Function>(op.function));
   to.Put(op.x, *elementwise.mutable_x(), "x");
   if (IsGiven(op.y)) to.Put(op.y, *elementwise.mutable_y(), "y");
-  const Guess x = to.Size(op.x);
-  const Guess y = to.Size(op.y);
+  const Guess size = to.Size(op.x).With(to.Size(op.y));
   to.Put(op.output, *elementwise.mutable_output(),
-         {std::max(x.batch, y.batch), std::max(x.rows, y.rows), std::max(x.cols, y.cols),
-          std::max(x.bits, y.bits)});
+         InfoOf(op.function).predicate ? size.Of(8) : size);
 }
 MatrixResult Take(Decoder& from, const Elementwise& /*op*/, const v1::OpResult& field) {
+  return {from.Take(field.elementwise().output())};
+}
+
+void Put(Encoder& to, const Where& op, v1::Op& field) {
+  v1::ElementwiseOp& where = *field.mutable_elementwise();
+  where.set_function(v1::FUNCTION_WHERE);
+  to.Put(op.condition, *where.mutable_condition(), "condition");
+  to.Put(op.x, *where.mutable_x(), "x");
+  to.Put(op.y, *where.mutable_y(), "y");
+  to.Put(op.output, *where.mutable_output(),
+         to.Size(op.condition).With(to.Size(op.x)).With(to.Size(op.y)));
+}
+MatrixResult Take(Decoder& from, const Where& /*op*/, const v1::OpResult& field) {
   return {from.Take(field.elementwise().output())};
 }
 
@@ -246,6 +257,99 @@ void Put(Encoder& to, const TopK& op, v1::Op& field) {
 }
 TopKResult Take(Decoder& from, const TopK& /*op*/, const v1::OpResult& field) {
   return {from.Take(field.top_k().scores()), from.Take(field.top_k().indices())};
+}
+
+// Ops along an axis.
+
+void Put(Encoder& to, const Reduce& op, v1::Op& field) {
+  v1::ReduceOp& reduce = *field.mutable_reduce();
+  reduce.set_reduction(As<v1::Reduction>(op.reduction));
+  reduce.set_axis(As<v1::Axis>(op.axis));
+  to.Put(op.input, *reduce.mutable_input(), "input");
+  Guess size = to.Size(op.input);
+  if (op.reduction != Reduction::kRunningSum) size.Along(op.axis) = 1;
+  // Integers and indices come back in 64 bits.
+  to.Put(op.output, *reduce.mutable_output(), size.Of(std::max(size.bits, 64)));
+}
+MatrixResult Take(Decoder& from, const Reduce& /*op*/, const v1::OpResult& field) {
+  return {from.Take(field.reduce().output())};
+}
+
+void Put(Encoder& to, const Normalize& op, v1::Op& field) {
+  v1::NormalizeOp& normalize = *field.mutable_normalize();
+  normalize.set_normalization(As<v1::Normalization>(op.normalization));
+  normalize.set_axis(As<v1::Axis>(op.axis));
+  to.Put(op.input, *normalize.mutable_input(), "input");
+  if (IsGiven(op.weight)) to.Put(op.weight, *normalize.mutable_weight(), "weight");
+  if (IsGiven(op.bias)) to.Put(op.bias, *normalize.mutable_bias(), "bias");
+  if (op.epsilon) normalize.set_epsilon(*op.epsilon);
+  to.Put(op.output, *normalize.mutable_output(), to.Size(op.input));
+}
+MatrixResult Take(Decoder& from, const Normalize& /*op*/, const v1::OpResult& field) {
+  return {from.Take(field.normalize().output())};
+}
+
+template <typename Op, typename Field>
+void PutIndexing(Encoder& to, const Op& op, Field& field) {
+  field.set_axis(As<v1::Axis>(op.axis));
+  field.set_wrap_negative(op.wrap_negative);
+  to.Put(op.input, *field.mutable_input(), "input");
+  to.Put(op.indices, *field.mutable_indices(), "indices");
+}
+
+void Put(Encoder& to, const Gather& op, v1::Op& field) {
+  PutIndexing(to, op, *field.mutable_gather());
+  Guess line = to.Size(op.input);
+  line.Along(op.axis) = 0;
+  to.Put(op.output, *field.mutable_gather()->mutable_output(),
+         line.With(to.Size(op.indices)).Of(op.input.scales ? 32 : line.bits));
+}
+MatrixResult Take(Decoder& from, const Gather& /*op*/, const v1::OpResult& field) {
+  return {from.Take(field.gather().output())};
+}
+
+void Put(Encoder& to, const Scatter& op, v1::Op& field) {
+  v1::ScatterOp& scatter = *field.mutable_scatter();
+  PutIndexing(to, op, scatter);
+  to.Put(op.updates, *scatter.mutable_updates(), "updates");
+  to.Put(op.output, *scatter.mutable_output(), to.Size(op.input));
+}
+MatrixResult Take(Decoder& from, const Scatter& /*op*/, const v1::OpResult& field) {
+  return {from.Take(field.scatter().output())};
+}
+
+void Put(Encoder& to, const Concatenate& op, v1::Op& field) {
+  v1::ConcatenateOp& concatenate = *field.mutable_concatenate();
+  concatenate.set_axis(As<v1::Axis>(op.axis));
+  Guess size;
+  double length = 0;
+  for (const Matrix& input : op.inputs) {
+    to.Put(input, *concatenate.add_inputs(), "inputs");
+    Guess part = to.Size(input);
+    length += part.Along(op.axis);
+    size = size.With(part);
+  }
+  size.Along(op.axis) = length;
+  to.Put(op.output, *concatenate.mutable_output(), size);
+}
+MatrixResult Take(Decoder& from, const Concatenate& /*op*/, const v1::OpResult& field) {
+  return {from.Take(field.concatenate().output())};
+}
+
+void Put(Encoder& to, const Attention& op, v1::Op& field) {
+  v1::AttentionOp& attention = *field.mutable_attention();
+  to.Put(op.query, *attention.mutable_query(), "query");
+  to.Put(op.key, *attention.mutable_key(), "key");
+  to.Put(op.value, *attention.mutable_value(), "value");
+  if (IsGiven(op.mask)) to.Put(op.mask, *attention.mutable_mask(), "mask");
+  if (op.causal_offset) attention.set_causal_offset(*op.causal_offset);
+  if (op.scale) attention.set_scale(*op.scale);
+  Guess size = to.Size(op.query);
+  size.cols = to.Size(op.value).cols;
+  to.Put(op.output, *attention.mutable_output(), size);
+}
+MatrixResult Take(Decoder& from, const Attention& /*op*/, const v1::OpResult& field) {
+  return {from.Take(field.attention().output())};
 }
 
 }  // namespace

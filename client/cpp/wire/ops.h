@@ -1,6 +1,7 @@
 // Each op's way to its message and back, and what those are written with. An op is added in ops.cc.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -35,6 +36,12 @@ struct Guess {
     return swaps ? Guess{batch, cols, rows, bits} : *this;
   }
   Guess Of(int new_bits) const { return {batch, rows, cols, new_bits}; }
+  // What both broadcast to.
+  Guess With(const Guess& other) const {
+    return {std::max(batch, other.batch), std::max(rows, other.rows), std::max(cols, other.cols),
+            std::max(bits, other.bits)};
+  }
+  double& Along(Axis axis) { return axis == Axis::kRows ? rows : cols; }
 };
 
 // Writes operands and outputs, and lists them in a manifest. `name` is the field's, for messages.

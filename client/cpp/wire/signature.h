@@ -14,7 +14,7 @@
 
 namespace gemmd::client {
 
-// Far cheaper to make than a message, and it keeps no buffer alive.
+// Far cheaper to make than a message, and it keeps no buffer alive. It takes no views.
 class Signature {
  public:
   template <typename... Fields>

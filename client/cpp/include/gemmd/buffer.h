@@ -22,6 +22,7 @@ struct Buffer {
   std::chrono::milliseconds lease{};  // 0 once published.
   bool shared_memory = false;
   bool preloaded = false;  // From the server's --preload folder, and so on every replica.
+  bool writable = false;   // Named, and yet not sealed.
 
   BufferRef At(int64_t offset) const { return {ref.id, ref.name, offset, ref.hold}; }
 };
@@ -34,9 +35,14 @@ struct BufferSpec {
   std::chrono::milliseconds lease = std::chrono::minutes(10);
 };
 
-struct Publication {
+// The tag does what that of ServerInfo does.
+struct [[gnu::abi_tag("v2")]] Publication {
   BufferRef buffer{};
   std::string name{};
+  bool writable = false;  // Leaves it unsealed, for all of the tenant's clients to write.
+  // A buffer that has the name already keeps it, and is what Publish returns. This one then stays
+  // unnamed. Refused with several replicas, which cannot agree on a winner.
+  bool if_absent = false;
 };
 
 // Memory that both this process and the server's device can reach. Its range is given out again

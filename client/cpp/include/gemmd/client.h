@@ -98,8 +98,8 @@ class Client {
   // Copy raw bytes. A failed write may have changed part of its range.
   void Write(const BufferRef& to, const Bytes& bytes, const CallOptions& options = {});
   void Read(const BufferRef& from, std::span<std::byte> memory, const CallOptions& options = {});
-  // Seals and names buffers in one step, replacing those that had the names. They then outlive this
-  // process.
+  // Names buffers in one step, replacing those that had the names, and seals those that are not to
+  // be writable. They then outlive this process.
   std::vector<Buffer> Publish(const std::vector<Publication>& buffers,
                               const CallOptions& options = {});
   Buffer GetBuffer(const BufferRef& buffer, const CallOptions& options = {});

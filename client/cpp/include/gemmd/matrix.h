@@ -2,6 +2,7 @@
 #pragma once
 
 #include <complex>
+#include <concepts>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -43,6 +44,8 @@ template <>
 inline constexpr std::optional<DataType> kDataTypeOf<std::complex<float>> = DataType::kC64;
 template <>
 inline constexpr std::optional<DataType> kDataTypeOf<std::complex<double>> = DataType::kC128;
+template <>
+inline constexpr std::optional<DataType> kDataTypeOf<bool> = DataType::kBool;
 
 template <typename T>
 concept Element = kDataTypeOf<T>.has_value();
@@ -96,14 +99,31 @@ struct CuteLayout {
   Swizzle swizzle{};
 };
 
+// An array whose element (i, j, ...) is number offset + i * strides[0] + j * strides[1] + ... of a
+// matrix, counted by member, row and column. Ops take its last two axes as rows and columns, and
+// the others together as the batch.
+struct View {
+  std::vector<int64_t> shape{};    // Up to 8 lengths. One may be -1: as many as fit.
+  std::vector<int64_t> strides{};  // Empty: packed and row-major, a reshape.
+  int64_t offset = 0;
+};
+
+struct Matrix;
 struct Scales;
+
+// A matrix that is read or written through a view. Make one with Matrix::WithView.
+struct ViewRef {
+  std::shared_ptr<const Matrix> matrix;
+  View view;
+};
 
 // A matrix, or a batch of equal-shaped matrices. Copies are cheap and share the elements. Every
 // result can be used as an operand as it stands.
 struct Matrix {
-  using Source = std::variant<std::monostate, Bytes, BufferRef, ValueRef>;
+  using Source = std::variant<std::monostate, Bytes, BufferRef, ValueRef, ViewRef>;
 
-  // A described buffer and a ValueRef bring their own type, shape, strides and scales.
+  // A described buffer and a ValueRef bring their own type, shape, strides and scales. Beside a
+  // ViewRef, every field stays unset.
   std::optional<DataType> type{};
   int64_t rows = 0;
   int64_t cols = 0;
@@ -125,7 +145,12 @@ struct Matrix {
   // A packed, row-major matrix that owns its elements.
   template <Element T>
   static Matrix Own(int64_t rows, int64_t cols, std::vector<T> elements) {
-    return {kDataTypeOf<T>, rows, cols, Bytes::Own(std::move(elements))};
+    if constexpr (std::same_as<T, bool>) {  // The vector holds bits.
+      return {DataType::kBool, rows, cols,
+              Bytes::Own(std::vector<uint8_t>(elements.begin(), elements.end()))};
+    } else {
+      return {kDataTypeOf<T>, rows, cols, Bytes::Own(std::move(elements))};
+    }
   }
   // What the buffer that is published as `name` holds when a call is admitted.
   static Matrix Published(std::string name) {
@@ -138,6 +163,8 @@ struct Matrix {
   Matrix Block(Window part) const;
   Matrix WithScales(Scales new_scales) const;
   Matrix WithLayout(CuteLayout new_layout) const;
+  // This matrix, or its window, as another array. Throws if it is a view already.
+  Matrix WithView(View view) const;
 
   // Whether it has a source.
   explicit operator bool() const { return source.index() != 0; }

@@ -185,11 +185,21 @@ struct Dequantize {
   Output output{};
 };
 
-// A function of each element. An extent of 1 is broadcast.
+// A function of each element. An extent of 1 is broadcast. For Function::kWhere, see Where.
 struct Elementwise {
   using Result = MatrixResult;
 
   Function function = Function::kAdd;
+  Matrix x{};
+  Matrix y{};
+  Output output{};
+};
+
+// x where the BOOL `condition` is true, else y. An extent of 1 is broadcast.
+struct Where {
+  using Result = MatrixResult;
+
+  Matrix condition{};
   Matrix x{};
   Matrix y{};
   Output output{};
@@ -225,6 +235,74 @@ struct TopK {
   int64_t k = 0;
   Output scores{};
   Output indices{};
+};
+
+// Combines the elements along an axis: by default, those of each row.
+struct Reduce {
+  using Result = MatrixResult;
+
+  Reduction reduction = Reduction::kSum;
+  Matrix input{};
+  Axis axis = Axis::kColumns;
+  Output output{};
+};
+
+// Softmax, its logarithm or layer norm along an axis: by default, of each row.
+struct Normalize {
+  using Result = MatrixResult;
+
+  Normalization normalization = Normalization::kSoftmax;
+  Matrix input{};
+  Axis axis = Axis::kColumns;
+  Matrix weight{};  // This and the next two are optional, and only for Normalization::kLayer.
+  Matrix bias{};
+  std::optional<double> epsilon{};
+  Output output{};
+};
+
+// Picks elements by index. By default a column of indices picks rows, as an embedding does.
+struct Gather {
+  using Result = MatrixResult;
+
+  Matrix input{};
+  Matrix indices{};
+  Axis axis = Axis::kRows;
+  bool wrap_negative = false;
+  Output output{};
+};
+
+// The input, with `updates` in the places that Gather would read. With Output::Over(input), nothing
+// else is touched.
+struct Scatter {
+  using Result = MatrixResult;
+
+  Matrix input{};
+  Matrix indices{};
+  Matrix updates{};
+  Axis axis = Axis::kRows;
+  bool wrap_negative = false;
+  Output output{};
+};
+
+struct Concatenate {
+  using Result = MatrixResult;
+
+  std::vector<Matrix> inputs{};
+  Axis axis = Axis::kRows;  // The one that grows.
+  Output output{};
+};
+
+// softmax(scale * query * key^T + mask) * value. Each member of the query's batch is one head.
+struct Attention {
+  using Result = MatrixResult;
+
+  Matrix query{};
+  Matrix key{};
+  Matrix value{};
+  Matrix mask{};                           // Optional.
+  std::optional<int64_t> causal_offset{};  // Query i then sees no key after i + causal_offset.
+  std::optional<double> scale{};           // Unset: 1 / sqrt(depth).
+  Output output{};
 };
 
 }  // namespace gemmd

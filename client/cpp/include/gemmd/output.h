@@ -31,7 +31,7 @@ struct ToNewBuffer {
 struct Output {
   std::optional<DataType> type{};  // Each op has a default.
   // Unset: to the host, unless the result has a name.
-  std::variant<std::monostate, ToHost, BufferRef, ToNewBuffer> destination{};
+  std::variant<std::monostate, ToHost, BufferRef, ToNewBuffer, ViewRef> destination{};
   Order order = Order::kDefault;
   int64_t leading_dimension = 0;
   std::optional<int64_t> batch_stride{};
@@ -45,7 +45,7 @@ struct Output {
   static Output Into(std::span<T> memory) {
     return {kDataTypeOf<T>, ToHost{std::as_writable_bytes(memory)}};
   }
-  // Overwrites `matrix`, or its window. Throws unless it lies in a buffer.
+  // Overwrites `matrix`, or its window or view. Throws unless it lies in a buffer.
   static Output Over(const Matrix& matrix);
   static Output InLayout(CuteLayout layout) {
     return {.cute_layout = std::make_shared<const CuteLayout>(std::move(layout))};

@@ -35,7 +35,8 @@ struct ProgramInput {
 // Later releases add alternatives to both.
 using AnyOp =
     std::variant<Gemm, GemmArray, SwizzleScales, UnswizzleScales, BlockScalesToMxfp8, Convert,
-                 Quantize, Dequantize, Elementwise, AddRmsNorm, TopK, GemmGrouped, ProgramInput>;
+                 Quantize, Dequantize, Elementwise, AddRmsNorm, TopK, GemmGrouped, ProgramInput,
+                 Where, Reduce, Normalize, Gather, Scatter, Concatenate, Attention>;
 using AnyResult = std::variant<GemmResult, GemmArrayResult, ScalesResult, MatrixResult,
                                QuantizeResult, AddRmsNormResult, TopKResult, GemmGroupedResult>;
 
