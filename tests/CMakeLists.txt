@@ -12,8 +12,9 @@ target_link_libraries(gemmd_test_mutation PUBLIC protobuf::libprotobuf)
 
 # The reference arithmetic and the fixture. Nothing here links the server's code.
 add_library(gemmd_test_support STATIC
-  reference/dense.cc reference/experts.cc reference/numbers.cc reference/product.cc reference/scales.cc
-  support/client.cc support/gemm_case.cc support/grouped_case.cc
+  reference/arrays.cc reference/dense.cc reference/experts.cc reference/functions.cc
+  reference/numbers.cc reference/product.cc reference/scales.cc
+  support/any_op.cc support/client.cc support/gemm_case.cc support/grouped_case.cc
   support/random_cases.cc support/rehearsal.cc support/server_test.cc support/storage.cc)
 # Quantizing is specified rounding by rounding, so the reference must not fuse any.
 target_compile_options(gemmd_test_support PRIVATE -ffp-contract=off)
@@ -24,7 +25,8 @@ gemmd_test(conformance_test
   SOURCES conformance/bad_requests_test.cc conformance/batched_gemm_test.cc
     conformance/edge_cases_test.cc conformance/gemm_test.cc conformance/grouped_gemm_test.cc
     conformance/layouts_test.cc conformance/own_kernels_test.cc conformance/random_requests_test.cc
-    conformance/tuning_test.cc
+    conformance/attention_test.cc conformance/functions_test.cc conformance/indexing_test.cc
+    conformance/lines_test.cc conformance/tuning_test.cc conformance/views_test.cc
     conformance/ops_test.cc conformance/program_test.cc conformance/quantize_test.cc
     conformance/quantized_gemm_test.cc conformance/reference_test.cc
     conformance/scale_functions_test.cc
@@ -35,7 +37,7 @@ gemmd_test(serving_test
   SOURCES serving/batching_test.cc serving/buffers_test.cc serving/certificates.cc
     serving/connections_test.cc serving/faults_test.cc serving/limits_test.cc
     serving/operations_test.cc serving/preload_test.cc serving/prepared_test.cc
-    serving/process_test.cc
+    serving/names_test.cc serving/process_test.cc
     serving/shared_memory_test.cc serving/stream_test.cc serving/tenants_test.cc serving/tls_test.cc
   LIBRARIES gemmd_test_support nlohmann_json::nlohmann_json OpenSSL::Crypto)
 

@@ -9,7 +9,7 @@ SOAK_SECONDS ?= 300
 test-sanitizers: $(BUILD)/build.ninja ## Run tests under ASan, UBSan and TSan, and each fuzzer briefly
 	$(NINJA) conformance_test gemmd-asan server_parts_asan server_parts_tsan
 	GEMMD_TEST_SERVER=$(BUILD)/bin/gemmd-asan $(BUILD)/bin/conformance_test --gtest_brief=1 \
-	  --gtest_filter='BadRequestTest.*/cpu:LayoutTest.*/cpu:RandomRequestTest.Mutated*/cpu'
+	  --gtest_filter='BadRequestTest.*/cpu:IndexingTest.*/cpu:LayoutTest.*/cpu:ViewTest.*/cpu:RandomRequestTest.Mutated*/cpu'
 	$(BUILD)/bin/server_parts_asan --gtest_brief=1
 	$(BUILD)/bin/server_parts_tsan --gtest_brief=1
 	$(MAKE) --no-print-directory fuzz FUZZ_SECONDS=60 FUZZ_FLAGS='-seed=1 -runs=5000'

@@ -34,6 +34,12 @@ class BadRequestTest : public ServerTest {
          "a {rows: 2 cols: 2 values: [1, 2, 3, 4]} b {rows: 2 cols: 2 values: [1, 2, 3, 4]}"},
         {"$F32", "type: DATA_TYPE_F32"},
         {"$E4M3", "type: DATA_TYPE_F8_E4M3"},
+        {"$BOOL", "type: DATA_TYPE_BOOL"},
+        {"$INDEX", "rows: 1 cols: 1 integers: 0"},
+        {"$SCALED",
+         "type: DATA_TYPE_F8_E4M3 rows: 2 cols: 2 data: '8888' scales {recipe: RECIPE_PER_LINE "
+         "matrix {rows: 2 cols: 1 values: [1, 1]}}"},
+        {"$FP4", "type: DATA_TYPE_F4_E2M1 rows: 2 cols: 2 data: '11'"},
         {"$RAW", absl::Substitute("buffer {id: '$0'}", raw)},
         {"$DESCRIBED", absl::Substitute("buffer {id: '$0'}", described)},
         {"$HUGE", "4611686018427387904"}};
@@ -361,6 +367,260 @@ TEST_P(BadRequestTest, OtherOps) {
                      {"input {type: DATA_TYPE_I8 rows: 1 cols: 2000 $RAW} k: 1025", "k", {"1024"}},
                      {"input {type: DATA_TYPE_C64 rows: 1 cols: 1 $RAW} k: 1", "input"},
                      {"input {$2x2} k: 1 indices {type: DATA_TYPE_I8}", "indices"},
+                 });
+}
+
+TEST_P(BadRequestTest, Views) {
+  ExpectRefusals(
+      "convert",
+      {
+          {"input {$2x2 view {shape: 5}}", "input.view", {}, kOutOfBounds},
+          {"input {$2x2 view {shape: [2, 2] offset: 1}}", "input.view", {}, kOutOfBounds},
+          {"input {$2x2 view {offset: 4}}", "input.view", {}, kOutOfBounds},
+          {"input {$2x2 view {shape: 1 offset: -1}}", "input.view", {}, kOutOfBounds},
+          {"input {$2x2 view {shape: [2, 2] strides: [3, 1]}}", "input.view", {}, kOutOfBounds},
+          {"input {$2x2 window {rows: 1} view {shape: 3}}", "input.view", {}, kOutOfBounds},
+          {"input {$F32 rows: 2 cols: 2 $RAW view {shape: 5}}", "input.view", {}, kOutOfBounds},
+          {"input {value: 'first' view {shape: [2, 1, 1, 3]}}", "input.view", {}, kOutOfBounds},
+          {"input {$F32 rows: 0 cols: 2 view {shape: 1 strides: 0}}",
+           "input.view",
+           {},
+           kOutOfBounds},
+          {"input {$2x2 view {shape: 5 strides: $HUGE}}", "input.view", {}, kOutOfBounds},
+          {"input {$2x2 view {shape: [2, 2, 2, 2] strides: [$HUGE, $HUGE, $HUGE, $HUGE]}}",
+           "input.view",
+           {},
+           kOutOfBounds},
+          {"input {$2x2 view {shape: 2 offset: 9223372036854775807}}",
+           "input.view",
+           {},
+           kOutOfBounds},
+          {"input {$2x2 view {shape: [$HUGE, 4] strides: [0, 0]}}", "input.view"},
+          {"input {$2x2 view {shape: [65536, 65536, 65536, 65536, 1, 1] strides: [0, 0, 0, 0, 0, "
+           "0]}}",
+           "input.view"},
+          {"input {$2x2 view {shape: [1, 1, 1, 1, 1, 1, 1, 1, 1]}}", "input.view.shape", {"8"}},
+          {"input {$2x2 view {shape: -2}}", "input.view.shape"},
+          {"input {$2x2 view {shape: [-1, -1]}}", "input.view.shape"},
+          {"input {$2x2 view {shape: -1 strides: 0}}", "input.view"},
+          {"input {$2x2 view {shape: [2, 2] strides: 1}}", "input.view.strides"},
+          {"input {$2x2 view {shape: 2 strides: -1 offset: 1}}", "input.view.strides"},
+          {"input {$FP4 view {shape: 4}}", "input.view"},
+          {"input {$2x2} output {view {shape: [2, 2]}}", "output.view"},
+          {"input {$2x2} output {new_buffer {} view {shape: [2, 2]}}", "output.view"},
+          {"input {$2x2} output {$RAW view {shape: [2, 2]}}", "output.view"},
+          {"input {$2x2} output {$DESCRIBED window {} view {shape: [2, 2]}}", "output"},
+          {"input {$2x2} output {$DESCRIBED view {shape: 4}}", "output"},
+          {"input {$2x2} output {$DESCRIBED type: DATA_TYPE_F16 view {shape: [2, 2]}}",
+           "output.type"},
+          {"input {$2x2} output {$DESCRIBED view {shape: [2, 2] offset: 1}}",
+           "output.view",
+           {},
+           kOutOfBounds},
+      });
+  ExpectRefusals("dequantize", {{"input {$SCALED view {shape: [2, 2]}}", "input.view"}});
+  ExpectRefusals("gemm", {{"a {$SCALED view {shape: [2, 2] strides: [1, 2]}} b {$2x2}", "a.view"}});
+}
+
+TEST_P(BadRequestTest, Booleans) {
+  ExpectRefusals("convert", {
+                                {"input {$BOOL rows: 1 cols: 1 values: 2}", "input.values"},
+                                {"input {$BOOL rows: 1 cols: 1 values: 0.5}", "input.values"},
+                                {"input {$BOOL rows: 1 cols: 1 integers: -1}", "input.integers"},
+                                {"input {type: DATA_TYPE_C64 rows: 1 cols: 1 $RAW} output {$BOOL}",
+                                 "output.type"},
+                            });
+  ExpectRefusals("gemm", {{"$AB output {$BOOL}", "output.type"},
+                          {"a {$INDEX $BOOL} b {$INDEX $BOOL} output {$BOOL}", "output.type"}});
+  ExpectRefusals(
+      "quantize",
+      {{"input {$2x2} quantization {recipe: RECIPE_PER_TENSOR} output {$BOOL}", "output.type"}});
+  ExpectRefusals("dequantize", {{"input {$SCALED} output {$BOOL}", "output.type"}});
+  ExpectRefusals("add_rms_norm", {{"x {$2x2 $F32} output {$BOOL}", "output.type"}});
+  ExpectRefusals(
+      "elementwise",
+      {
+          {"function: FUNCTION_ADD x {$INDEX $BOOL} y {$INDEX $BOOL} output {$BOOL}",
+           "output.type"},
+          {"function: FUNCTION_AND x {$INDEX} y {$INDEX} output {$BOOL}", "output.type"},
+          {"function: FUNCTION_MAXIMUM x {$1x1} y {$1x1} output {$BOOL}", "output.type"},
+          {"function: FUNCTION_WHERE condition {$INDEX $BOOL} x {$INDEX} y {$INDEX} output {$BOOL}",
+           "output.type"},
+      });
+}
+
+TEST_P(BadRequestTest, Functions) {
+  const std::string complex = "{type: DATA_TYPE_C64 rows: 1 cols: 1 $RAW}";
+  ExpectRefusals(
+      "elementwise",
+      {
+          {"function: 42 x {$1x1}", "function", {"42"}},
+          {"function: FUNCTION_POWER x {$1x1}", "y"},
+          {"function: FUNCTION_NOT x {$1x1} y {$1x1}", "y"},
+          {"function: FUNCTION_XOR x {$1x1} y {$1x1}", ""},
+          {"function: FUNCTION_AND x {$INDEX} y {$INDEX} output {$F32}", ""},
+          {"function: FUNCTION_EXP x {$INDEX} output {type: DATA_TYPE_I64}", ""},
+          {"function: FUNCTION_EXP x " + complex, ""},
+          {"function: FUNCTION_ABS x " + complex, ""},
+          {"function: FUNCTION_LESS y {$1x1} x " + complex, ""},
+          {"function: FUNCTION_EXP x {$SCALED}", "x"},
+          {"function: FUNCTION_WHERE x {$1x1} y {$1x1}", "condition"},
+          {"function: FUNCTION_WHERE x {$1x1} y {$1x1} condition {$INDEX type: DATA_TYPE_U8}",
+           "condition"},
+          {"function: FUNCTION_WHERE x {$2x2} y {$1x1} condition {$BOOL rows: 1 cols: 3 values: "
+           "[1, 0, 1]}",
+           "",
+           {"2", "3"}},
+          {"function: FUNCTION_ADD x {$1x1} y {$1x1} condition {$INDEX $BOOL}", "condition"},
+      });
+}
+
+TEST_P(BadRequestTest, ReductionsAndNorms) {
+  const std::string sum = "reduction: REDUCTION_SUM axis: AXIS_ROWS ";
+  ExpectRefusals(
+      "reduce",
+      {
+          {sum, "input"},
+          {"input {$2x2} axis: AXIS_ROWS", "reduction"},
+          {"input {$2x2} axis: AXIS_ROWS reduction: 12", "reduction", {"12"}},
+          {"input {$2x2} reduction: REDUCTION_SUM", "axis"},
+          {"input {$2x2} reduction: REDUCTION_SUM axis: 3", "axis", {"3"}},
+          {"input {$F32 rows: 0 cols: 2} reduction: REDUCTION_MAXIMUM axis: AXIS_ROWS", "input"},
+          {"input {$F32 rows: 2 cols: 0} reduction: REDUCTION_ARGMIN axis: AXIS_COLUMNS", "input"},
+          {"input {type: DATA_TYPE_C64 rows: 1 cols: 1 $RAW} reduction: REDUCTION_MINIMUM axis: "
+           "AXIS_ROWS",
+           ""},
+          {"input {$2x2} reduction: REDUCTION_ARGMAX axis: AXIS_ROWS output {type: DATA_TYPE_I8}",
+           "output.type"},
+          {sum + "input {type: DATA_TYPE_C64 rows: 1 cols: 1 $RAW} output {$F32}", "output.type"},
+          {sum + "input {$INDEX} output {$BOOL}", "output.type"},
+          {sum + "input {$2x2} output {$DESCRIBED}", "output"},
+          {sum + "input {$F32 rows: 2 cols: 2 $RAW} output {$RAW}", "output", {"overlap"}},
+      });
+  const std::string softmax = "normalization: NORMALIZATION_SOFTMAX axis: AXIS_ROWS ";
+  const std::string layer = "normalization: NORMALIZATION_LAYER axis: AXIS_ROWS input {$2x2} ";
+  ExpectRefusals(
+      "normalize",
+      {
+          {softmax, "input"},
+          {"input {$2x2} axis: AXIS_ROWS", "normalization"},
+          {"input {$2x2} normalization: NORMALIZATION_LAYER", "axis"},
+          {softmax + "input {$INDEX}", "input"},
+          {softmax + "input {$SCALED}", "input"},
+          {softmax + "input {$2x2} output {$E4M3}", "output.type"},
+          {softmax + "input {$2x2} weight {$1x1}", "weight"},
+          {softmax + "input {$2x2} bias {$1x1}", "bias"},
+          {softmax + "input {$2x2} epsilon: 1", "epsilon"},
+          {softmax + "input {$F32 rows: 2 cols: 2 $RAW} output {$RAW buffer {offset: 4}}",
+           "output",
+           {"overlap"}},
+          {layer + "epsilon: -1", "epsilon"},
+          {layer + "epsilon: nan", "epsilon"},
+          {layer + "epsilon: inf", "epsilon"},
+          {layer + "weight {rows: 1 cols: 3 values: [1, 2, 3]}", "weight"},
+          {layer + "bias {rows: 1 cols: 1 batch_count: 2 values: [1, 2]}", "bias"},
+          {layer + "bias {$INDEX}", "bias"},
+          {layer + "weight {$F32 rows: 1 cols: 2 $RAW} output {$RAW}", "output", {"overlap"}},
+      });
+}
+
+TEST_P(BadRequestTest, Indexing) {
+  const std::string rows = "axis: AXIS_ROWS ";
+  const std::string both = rows + "input {$2x2} indices {$INDEX} ";
+  for (const std::string kind : {"gather", "scatter"}) {
+    const std::string rest = kind == "scatter" ? "updates {$1x1} " : "";
+    ExpectRefusals(
+        kind,
+        {
+            {rest + rows + "indices {$INDEX}", "input"},
+            {rest + rows + "input {$2x2}", "indices"},
+            {rest + "input {$2x2} indices {$INDEX}", "axis"},
+            {rest + rows + "input {$2x2} indices {$1x1}", "indices"},
+            {rest + rows + "input {$2x2} indices {rows: 1 cols: 3 integers: [0, 0, 0]}", "indices"},
+            {rest + rows + "input {$1x1} indices {rows: 1 cols: 2 integers: [0, 0]}", "indices"},
+            {rest + rows +
+                 "input {rows: 1 cols: 1 batch_count: 2 values: [1, 2]} indices {rows: 1 cols: 1 "
+                 "batch_count: 3 integers: [0, 0, 0]}",
+             "indices"},
+            {rest + rows + "input {$FP4} indices {$INDEX}", "input"},
+            {rest + both + "output {$F32}", "output.type"},
+            {rest + rows +
+                 "input {$2x2} indices {type: DATA_TYPE_I64 rows: 1 cols: 1 $RAW} output {$RAW}",
+             "output",
+             {"overlap"}},
+        });
+  }
+  ExpectRefusals(
+      "gather",
+      {
+          {rows + "input {$SCALED} indices {$INDEX} output {$E4M3}", "output.type"},
+          {rows +
+               "input {$DESCRIBED} indices {rows: 2 cols: 1 integers: [1, 0]} output {$DESCRIBED}",
+           "output",
+           {"overlap"}},
+      });
+  ExpectRefusals("scatter",
+                 {
+                     {both, "updates"},
+                     {both + "updates {$1x1 $F32}", "updates"},
+                     {both + "updates {$2x2}", "updates"},
+                     {both + "updates {type: DATA_TYPE_F64 rows: 1 cols: 2 $RAW} output {$RAW}",
+                      "output",
+                      {"overlap"}},
+                     {both + "updates {$SCALED}", "updates"},
+                     {rows + "input {$SCALED} indices {$INDEX} updates {$1x1}", ""},
+                     {rows + "input {$DESCRIBED} indices {$INDEX} updates {$DESCRIBED "
+                             "window {row: 1}} output {$DESCRIBED}",
+                      "output",
+                      {"overlap"}},
+                 });
+  ExpectRefusals(
+      "concatenate",
+      {
+          {rows, "inputs"},
+          {"inputs {$2x2}", "axis"},
+          {rows + "inputs {$2x2} inputs {$1x1}", "inputs[1]"},
+          {rows + "inputs {$1x1} inputs {rows: 1 cols: 1 batch_count: 2 values: [1, 2]}",
+           "inputs[1]"},
+          {rows + "inputs {$SCALED}", "inputs[0]"},
+          {rows + "inputs {$2x2} output {type: DATA_TYPE_F4_E2M1}", "output.type"},
+          {rows + "inputs {type: DATA_TYPE_C64 rows: 1 cols: 1 $RAW} output {$F32}", "output.type"},
+          {rows + "inputs {$1x1 $F32} inputs {$F32 rows: 1 cols: 1 $RAW} output {$RAW}",
+           "output",
+           {"overlap"}},
+      });
+}
+
+TEST_P(BadRequestTest, Attention) {
+  const std::string all = "query {$2x2} key {$2x2} value {$2x2} ";
+  const std::string two = "{rows: 1 cols: 1 batch_count: 2 values: [1, 2]} ";
+  const std::string three = "{rows: 1 cols: 1 batch_count: 3 values: [1, 2, 3]} ";
+  const std::string none = "{type: DATA_TYPE_F64 rows: 1 cols: 1 batch_count: 0} ";
+  ExpectRefusals("attention",
+                 {
+                     {"key {$2x2} value {$2x2}", "query"},
+                     {"query {$2x2} value {$2x2}", "key"},
+                     {"query {$2x2} key {$2x2}", "value"},
+                     {"query {$INDEX} key {$INDEX} value {$INDEX}", "query"},
+                     {"query {$2x2} key {$SCALED} value {$2x2}", "key"},
+                     {"query {$2x2} key {$2x2 $F32} value {$2x2 $F32}", "key"},
+                     {"query {$2x2} key {$2x2} value {$2x2 $F32}", "value"},
+                     {"query {$2x2} key {$1x1} value {$1x1}", "key"},
+                     {"query {$2x2} key {$2x2} value {$1x1}", "value"},
+                     {"query " + three + "key " + two + "value " + two, "key"},
+                     {"query " + two + "key " + none + "value " + none, "key"},
+                     {"query " + two + "key " + two + "value {$1x1}", "value"},
+                     {"query " + three + "key {$1x1} value {$1x1} mask " + two, "mask"},
+                     {all + "mask " + none, "mask"},
+                     {all + "mask {rows: 1 cols: 3 values: [1, 2, 3]}", "mask"},
+                     {all + "mask {rows: 3 cols: 1 values: [1, 2, 3]}", "mask"},
+                     {all + "mask {$INDEX type: DATA_TYPE_U8}", "mask"},
+                     {all + "scale: nan", "scale"},
+                     {all + "scale: -inf", "scale"},
+                     {all + "output {type: DATA_TYPE_I32}", "output.type"},
+                     {"query {$2x2 $F32} key {$2x2 $F32} value {$DESCRIBED} output {$DESCRIBED}",
+                      "output",
+                      {"overlap"}},
                  });
 }
 

@@ -1,16 +1,13 @@
-// Convert, Elementwise, AddRmsNorm and TopK.
+// Convert, AddRmsNorm and TopK.
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
 #include <numeric>
 
-#include "tests/support/server_test.h"
+#include "tests/support/any_op.h"
 
 namespace gemmd::test {
 namespace {
-
-constexpr Storage kOddlyStored = {
-    .place = Place::kBuffer, .column_major = true, .pad = 1, .offset = 1};
 
 std::vector<Type> AllTypes() {
   std::vector<Type> types;
@@ -23,6 +20,7 @@ class ConvertTest : public ServerTest {
   // Every code of a narrow type. For a wider one: the limits, numbers of all sizes, and numbers on
   // and just off a tie, which a conversion in two steps gets wrong.
   std::string Samples(Type type) {
+    if (type == kBool) return {0, 1};
     if (Bits(type) <= 16) {
       const int count = Bits(type) == 16 ? 65'536 : 256;
       const Type code = Bits(type) == 16 ? kI16 : kU8;
@@ -105,131 +103,6 @@ TEST_P(ConvertTest, ChangesOrderAndTransposes) {
             Right(Mismatch(output.Fetch(server().Run(op).convert().output()), input.values)));
       });
     }
-  }
-}
-
-bool IsBinary(v1::Function function) { return function <= v1::FUNCTION_DIVIDE; }
-
-template <typename T>
-T Arithmetic(v1::Function function, T x, T y) {
-  if (function == v1::FUNCTION_ADD) return x + y;
-  if (function == v1::FUNCTION_SUBTRACT) return x - y;
-  return function == v1::FUNCTION_MULTIPLY ? x * y : x / y;
-}
-
-Expected Elementwise(v1::Function function, const Dense& x, const Dense& y, Type type) {
-  const Real epsilon = Epsilon(x.type, y.type, type);
-  if (function >= v1::FUNCTION_RELU) {
-    return Activate(
-        {x}, static_cast<v1::Activation>(v1::ACTIVATION_RELU + (function - v1::FUNCTION_RELU)),
-        epsilon, type);
-  }
-  const Shape shape{std::max(x.shape.rows, y.shape.rows), std::max(x.shape.cols, y.shape.cols),
-                    std::max(x.shape.batch, y.shape.batch)};
-  Expected want;
-  want.values = Exact(type, shape, [&](At at) -> Number {
-    if (IsInteger(type)) return Wrap(type, Arithmetic(function, BitsOf(x[at]), BitsOf(y[at])));
-    const Number value = function == v1::FUNCTION_SQRT ? std::sqrt(x[at].real())
-                         : IsComplex(type) ? Arithmetic(function, x[at], y[at])
-                                           : Arithmetic(function, x[at].real(), y[at].real());
-    want.tolerance.push_back(std::abs(value) * epsilon * (IsComplex(type) ? 4 : 1));
-    return value;
-  });
-  return want;
-}
-
-class ElementwiseTest : public ServerTest {
- protected:
-  static v1::Op Op(v1::Function function, const v1::Matrix& x, const v1::Matrix& y,
-                   const v1::Output& output) {
-    v1::Op op;
-    op.mutable_elementwise()->set_function(function);
-    *op.mutable_elementwise()->mutable_x() = x;
-    if (IsBinary(function)) *op.mutable_elementwise()->mutable_y() = y;
-    *op.mutable_elementwise()->mutable_output() = output;
-    return op;
-  }
-
-  void CheckFunction(v1::Function function, const Dense& x, const Dense& y, Type type,
-                     Storage storage = {}) {
-    Case("elementwise", [&] {
-      const Expected want = Elementwise(function, x, y, type);
-      const Destination output(server(), type, want.values.shape, storage);
-      const v1::Op op = Op(function, Put(server(), x, storage), Put(server(), y), output.output());
-      EXPECT_TRUE(Right(Mismatch(output.Fetch(server().Run(op).elementwise().output()), want)))
-          << " | " << Brief(op);
-    });
-  }
-};
-GEMMD_SERVER_SUITE(ElementwiseTest);
-
-TEST_P(ElementwiseTest, AppliesEveryFunction) {
-  for (const Types types : {Types{kF64, kF64, kF64},
-                            {kF32, kF32, kF32},
-                            {kF16, kF16, kF16},
-                            {kBf16, kBf16, kBf16},
-                            {kF16, kF32, kBf16},
-                            {kI32, kI32, kF64},
-                            {kI8, kI8, kI8},
-                            {kI32, kI16, kI32},
-                            {kI64, kI64, kI64},
-                            {kC64, kC64, kC64},
-                            {kC128, kF32, kC128}}) {
-    for (int number = 1; number <= v1::Function_MAX; ++number) {
-      const auto function = static_cast<v1::Function>(number);
-      if (IsComplex(types.d) && !IsBinary(function)) continue;
-      if (IsInteger(types.d) && function >= v1::FUNCTION_DIVIDE && function != v1::FUNCTION_RELU)
-        continue;
-      if (types.a == kI32 && types.d == kF64 && !IsBinary(function)) continue;
-      for (const Shape shape : {Shape{7, 13, 2}, Shape{16, 256}}) {
-        Dense x = Random(types.a, shape, Values::kFull, rng_);
-        Dense y = Random(types.b, shape, Values::kFull, rng_);
-        if (!IsInteger(types.a) && !IsComplex(types.a)) {
-          for (Number& element : x.elements) element *= 8;
-          x.elements[1] = kNan;
-          x.elements[2] = -1024;
-          x.elements[3] = 1024;
-          y.elements[4] = 0;
-        }
-        CheckFunction(function, x, y, types.d, shape.batch == 2 ? kOddlyStored : Storage{});
-      }
-    }
-  }
-}
-
-TEST_P(ElementwiseTest, BroadcastsEveryExtent) {
-  const auto random = [&](int ones) {
-    return Random(kF32, {(ones & 1) != 0 ? 1 : 5, (ones & 2) != 0 ? 1 : 8, (ones & 4) != 0 ? 1 : 3},
-                  Values::kFull, rng_);
-  };
-  for (int x = 0; x < 8; ++x) {
-    for (int y = 0; y < 8; ++y) CheckFunction(v1::FUNCTION_SUBTRACT, random(x), random(y), kF32);
-  }
-}
-
-TEST_P(ElementwiseTest, WritesOverAnArgument) {
-  const Dense x = Random(kBf16, {33, 65}, Values::kFull, rng_);
-  const Destination both(server(), x, kResident);
-  const v1::Op op = Op(v1::FUNCTION_MULTIPLY, both.operand(), both.operand(), both.output());
-  EXPECT_TRUE(Right(Mismatch(both.Fetch(server().Run(op).elementwise().output()),
-                             Elementwise(v1::FUNCTION_MULTIPLY, x, x, kBf16))));
-}
-
-TEST_P(ElementwiseTest, ChoosesTheDefaultResultType) {
-  const struct {
-    v1::Function function;
-    Types types;
-  } cases[] = {{v1::FUNCTION_ADD, {kF16, kBf16, kF32}},
-               {v1::FUNCTION_ADD, {kF16, kNoType, kF16}},
-               {v1::FUNCTION_ADD, {kI8, kI16, kI16}},
-               {v1::FUNCTION_DIVIDE, {kI16, kI16, kF64}}};
-  for (const auto& [function, types] : cases) {
-    auto x = Parse<v1::Matrix>("rows: 1 cols: 1 values: 2");
-    v1::Matrix y = x;
-    x.set_type(types.a);
-    y.set_type(types.b);
-    EXPECT_EQ(Name(server().Run(Op(function, x, y, {})).elementwise().output().type()),
-              Name(types.d));
   }
 }
 
@@ -381,6 +254,55 @@ TEST_P(TopKTest, SearchesAProductOfSeveralTiles) {
                 kQueries, 40);
     });
   }
+}
+
+TEST_P(TopKTest, SearchesATiledProductThroughElementwiseSteps) {
+  constexpr int64_t kQueries = 350;
+  constexpr int64_t kDistinctQueries = 7;
+  constexpr int64_t kEntries = 50'001;
+  static_assert(kQueries * kEntries > 1 << 24, "more than a tile of scores");
+  const auto draw = [&](Type type, Shape shape) {
+    return Random(type, shape, Values::kSmallIntegers, rng_);
+  };
+  const auto repeated = [&](const Dense& distinct) {
+    return Put(server(), Exact(kF32, {kQueries, distinct.shape.cols}, [&](At at) {
+                 return distinct[{0, at.i % kDistinctQueries, at.j}];
+               }));
+  };
+  const Dense queries = draw(kF32, {kDistinctQueries, 8});
+  const Dense offsets = draw(kF32, {kDistinctQueries, 1});
+  const Dense table = draw(kF32, {8, kEntries});
+  const Dense gains = draw(kF32, {1, kEntries});
+  const Dense allowed = draw(kBool, {1, kEntries});
+  const Dense product = Multiply({.a = queries, .b = table, .result = kF32}).values;
+  const Dense scores = Exact(kF32, product.shape, [&](At at) {
+    return allowed[at] != Number(0) ? offsets[at] - product[at] * gains[at] : Number(-kInf);
+  });
+
+  v1::ExecuteRequest request;
+  *request.add_ops() = MakeOp("gemm {output {name: 'product'}}",
+                              {{"a", repeated(queries)}, {"b", Put(server(), table, kResident)}});
+  *request.add_ops() = MakeOp(
+      "elementwise {function: FUNCTION_MULTIPLY x {value: 'product'} output {name: 'scaled'}}",
+      {{"y", Put(server(), gains, kResident)}});
+  *request.add_ops() =
+      MakeOp("elementwise {function: FUNCTION_SUBTRACT y {value: 'scaled'} output {name: 'moved'}}",
+             {{"x", repeated(offsets)}});
+  *request.add_ops() = MakeOp(
+      "elementwise {function: FUNCTION_WHERE x {value: 'moved'} y {rows: 1 cols: 1 values: -inf} "
+      "output {name: 'scores'}}",
+      {{"condition", Put(server(), allowed)}});
+  *request.add_ops() = Parse<v1::Op>("top_k {input {value: 'scores'} k: 40}");
+  ExpectTop(server().Call(request).results().at(4).top_k(), scores, kQueries, 40);
+
+  // A step that another op reads must exist in whole.
+  *request.add_ops() = Parse<v1::Op>("convert {input {value: 'scaled' window {row: 349}}}");
+  const auto results = server().Call(request).results();
+  ExpectTop(results.at(4).top_k(), scores, kQueries, 40);
+  EXPECT_TRUE(Right(
+      Mismatch(Read(server(), ResultOf(results.at(5))), Exact(kF32, {1, kEntries}, [&](At at) {
+                 return product[{0, 349 % kDistinctQueries, at.j}] * gains[at];
+               }))));
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 // Properties that hold for random requests, valid and nearly valid. The seed is the suite's.
 #include "absl/strings/str_replace.h"
+#include "tests/reference/arrays.h"
 #include "tests/support/mutation.h"
 #include "tests/support/random_cases.h"
 #include "tests/support/server_test.h"
@@ -90,6 +91,36 @@ TEST_P(RandomRequestTest, MutatedGeometryIsRightOrRefused) {
     EXPECT_GT(ran, kRounds / 10);
     EXPECT_LT(ran, kRounds * 9 / 10);
   }
+}
+
+// The cache must tell views apart, and a view that is accepted must stay inside its matrix.
+TEST_P(RandomRequestTest, MutatedViewsAreRightOrRefused) {
+  constexpr int kRounds = 600;
+  const TestServer& limited = server({"--max_run_time=2ms", "--max_message_bytes=16384"});
+  const Dense stored = Random(kI16, {10, 12}, Values::kFull, rng_);
+  auto valid = Parse<v1::ExecuteRequest>(
+      "ops {convert {input {window {row: 1} view {shape: [2, -1, 3, 2] strides: [3, 24, 1, 12] "
+      "offset: 1}}}}");
+  valid.mutable_ops(0)->mutable_convert()->mutable_input()->MergeFrom(
+      Put(limited, stored, kResident));
+  constexpr std::string_view kGeometry[] = {"shape", "strides", "row", "col", "offset"};
+  int ran = 0;
+  for (int round = 0; round < kRounds; ++round) {
+    v1::ExecuteRequest request = valid;
+    v1::Matrix& input = *request.mutable_ops(0)->mutable_convert()->mutable_input();
+    for (int changes = round % 3; changes >= 0; --changes) Mutate(input, rng_, kGeometry);
+    const Reply<v1::ExecuteResponse> reply = limited.Try(request);
+    ASSERT_TRUE(reply.ok() || IsRefusal(reply)) << reply.ToString() << " | " << Brief(request);
+    if (!reply.ok()) continue;
+    const v1::Matrix& output = reply.response.results(0).convert().output();
+    // An empty array may have more rows than any loop could count.
+    if (output.data().empty()) continue;
+    ASSERT_TRUE(Right(Mismatch(Read(limited, output), Through(input.view(), Read(limited, input)))))
+        << " | " << Brief(request);
+    ++ran;
+  }
+  EXPECT_GT(ran, kRounds / 10);
+  EXPECT_LT(ran, kRounds * 9 / 10);
 }
 
 // The first call leaves its program in the cache, where no changed one may find it.

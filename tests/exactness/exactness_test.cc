@@ -172,7 +172,7 @@ class ExactnessTest : public testing::Test {
     if (absl::IsNotFound(opened) && std::getenv("GEMMD_REQUIRE_GPU") == nullptr)
       GTEST_SKIP() << opened.message();
     ASSERT_TRUE(opened.ok()) << opened;
-    for (const DataTypeInfo& info : kDataTypes)
+    for (const DataTypeInfo& info : kNumberTypes)
       AddPool(info.type, info.type != DataType::kU8 && info.type != DataType::kF8E8M0);
     AddPool(DataType::kF32, /*with_signs=*/false);
     AddPool(DataType::kF8E4M3, /*with_signs=*/false);

@@ -69,7 +69,7 @@ class Drawer {
     return std::clamp<int64_t>(static_cast<int64_t>(std::exp(exponent(rng_))), least, most);
   }
 
-  DataType AnyType() { return kDataTypes[Below(std::ssize(kDataTypes))].type; }
+  DataType AnyType() { return kNumberTypes[Below(std::ssize(kNumberTypes))].type; }
   DataType Fp8() { return Percent(75) ? kF8E4M3 : kF8E5M2; }
   Recipe FloatScales() {
     using enum Recipe;

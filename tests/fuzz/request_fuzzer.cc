@@ -33,6 +33,13 @@ constexpr std::string_view kOnDescribedBuffers = R"(
     ops {quantize {input {buffer {id: 'plain'}} quantization {recipe: RECIPE_NVFP4}
                    output {buffer {id: 'packed'}}}})";
 
+constexpr std::string_view kThroughViews = R"(
+    ops {convert {input {buffer {id: 'plain'} view {shape: [2, 2, 2, 2] strides: [4, 32, 1, 64]}} output {name: 'x'}}}
+    ops {elementwise {function: FUNCTION_EXP x {value: 'x'}
+                      output {name: 'y' buffer {id: 'square'} view {shape: [2, 2, 2, 2] strides: [1, 4, 8, 2]}}}}
+    ops {scatter {axis: AXIS_ROWS input {buffer {id: 'lines'}} indices {rows: 2 cols: 1 integers: [3, 0]}
+                  updates {buffer {id: 'plain'} view {shape: [2, 32] offset: 3}} output {buffer {id: 'lines'}}}})";
+
 v1::ExecuteRequest Sample(std::string_view text) {
   v1::ExecuteRequest request;
   CHECK(google::protobuf::TextFormat::ParseFromString(
@@ -105,10 +112,11 @@ class Target : InProcess {
         ops {convert {input {type: DATA_TYPE_F32 rows: 4 cols: 32 $IN} output {name: 'x' new_buffer {}}}}
         ops {convert {input {value: 'x' window {cols: 4}} output {new_buffer {}}}}
         ops {quantize {input {value: 'x'} quantization {recipe: RECIPE_NVFP4}
-                       output {order: ORDER_COLUMN_MAJOR_INTERLEAVED interleave: 8 new_buffer {}}}})");
+                       output {order: ORDER_COLUMN_MAJOR_INTERLEAVED interleave: 8 new_buffer {}}}}
+        ops {quantize {input {value: 'x'} quantization {recipe: RECIPE_MXFP4} output {new_buffer {}}}})");
     const Programs::Bound described = Bind(describing).value();
     auto buffer = described.decoded->new_buffers.begin();
-    for (const char* id : {"plain", "square", "packed"}) {
+    for (const char* id : {"plain", "square", "packed", "lines"}) {
       BufferSpec spec = buffer++->spec;
       spec.id = id;
       Add(std::move(spec));
@@ -181,7 +189,9 @@ class Target : InProcess {
       std::memcpy(buffer->data(), numbers_.data(), buffer->bytes());
     std::fill_n(reinterpret_cast<int64_t*>(sizes_->data()), 16, 8);
     AddLeftovers(leftover, flow);
-    CHECK_OK(RunOnce(*backend, *lane, std::move(flow), bindings));
+    // An index may be out of range. Such a call returns nothing, but its buffers can be read.
+    const absl::Status ran = RunOnce(*backend, *lane, std::move(flow), bindings);
+    CHECK(ran.ok() || ReasonOf(ran) == Reason::kDeviceCheck) << ran;
 
     v1::ExecuteResponse response;
     decoded.reply.Fill(response, bindings, [](int) { return "id"; });
@@ -207,7 +217,8 @@ class Target : InProcess {
 extern "C" size_t LLVMFuzzerCustomMutator(uint8_t* data, size_t size, size_t max_size,
                                           unsigned seed) {
   static const std::vector<std::string> kSamples = [] {
-    std::vector<std::string> samples = {Sample(kOnDescribedBuffers).SerializeAsString()};
+    std::vector<std::string> samples = {Sample(kOnDescribedBuffers).SerializeAsString(),
+                                        Sample(kThroughViews).SerializeAsString()};
     for (const std::string_view text : test::SamplePrograms())
       samples.push_back(Sample(text).SerializeAsString());
     return samples;

@@ -73,7 +73,8 @@ extern "C" size_t LLVMFuzzerCustomMutator(uint8_t* data, size_t size, size_t max
       FileOf(R"({"w":{"dtype":"BF16","shape":[2,2],"data_offsets":[0,8]}})", "abcdefgh"),
       FileOf(R"({"__metadata__":{"a":"b"},"s":{"dtype":"F32","shape":[],"data_offsets":[0,4]},)"
              R"("q":{"dtype":"F4","shape":[2,4],"data_offsets":[4,8]},)"
-             R"("m":{"dtype":"BOOL","shape":[0,1000000000000],"data_offsets":[8,8]}})",
+             R"("m":{"dtype":"BOOL","shape":[0,1000000000000],"data_offsets":[8,8]},)"
+             R"("u":{"dtype":"U16","shape":[0],"data_offsets":[8,8]}})",
              "abcdefgh"),
       FileOf(R"({"w":{"dtype":"U8","shape":[1,1,8],"data_offsets":[0,8]},)"
              R"("w_scale":{"dtype":"F8_E4M3","shape":[1,1],"data_offsets":[0,1]},)"

@@ -9,6 +9,7 @@ namespace gemmd::test {
 namespace {
 
 Real RandomReal(Type type, Values values, Rng& rng) {
+  if (type == kBool) return Between(0, 1, rng);
   if (values == Values::kSmallIntegers) return Between(type == kU8 ? 0 : -3, 3, rng);
   if (IsInteger(type)) return Wrap(type, rng());
   return static_cast<int64_t>(rng()) * 0x1p-63L * (type == kE2m1 ? 6 : 1);

@@ -43,7 +43,7 @@ Real Decode(Type type, uint64_t code) {
   if (type == kF64) return std::bit_cast<double>(code);
   if (type == kF32) return std::bit_cast<float>(static_cast<uint32_t>(code));
   if (type == kE8m0) return code == 255 ? kNan : std::ldexp(1.0, static_cast<int>(code) - 127);
-  if (IsInteger(type)) return Wrap(type, code);
+  if (IsInteger(type) || type == kBool) return Wrap(type, code);
 
   const SmallFloat format = FormatOf(type);
   const uint64_t sign_bit = uint64_t{1} << (Bits(type) - 1);
@@ -61,6 +61,7 @@ uint64_t Encode(Type type, Real x) {
   if (type == kF64) return std::bit_cast<uint64_t>(static_cast<double>(x));
   if (type == kF32) return std::bit_cast<uint32_t>(static_cast<float>(x));
   if (type == kE8m0) return std::isnan(x) ? 255 : std::ilogb(x) + 127;
+  if (type == kBool) return x != 0 ? 1 : 0;
   if (IsInteger(type)) {
     const Real least = type == kU8 ? 0 : -Largest(type) - 1;
     return std::isnan(x) ? 0 : BitsOf(std::clamp(x, least, Largest(type)));
@@ -139,7 +140,7 @@ Number Round(Type type, Number x) {
 }
 
 Real Wrap(Type type, uint64_t bits) {
-  if (type == kU8) return static_cast<uint8_t>(bits);
+  if (type == kU8 || type == kBool) return static_cast<uint8_t>(bits);
   const int unused = 64 - Bits(type);
   return static_cast<Real>(static_cast<int64_t>(bits << unused) >> unused);
 }

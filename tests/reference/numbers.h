@@ -37,6 +37,7 @@ inline constexpr Type kI64 = v1::DATA_TYPE_I64;
 inline constexpr Type kU8 = v1::DATA_TYPE_U8;
 inline constexpr Type kC64 = v1::DATA_TYPE_C64;
 inline constexpr Type kC128 = v1::DATA_TYPE_C128;
+inline constexpr Type kBool = v1::DATA_TYPE_BOOL;
 
 // Such as "F32".
 std::string Name(Type type);
@@ -52,7 +53,8 @@ int64_t Bytes(Type type, int64_t count);
 Real Largest(Type type);
 
 // The value of `type` that `x` becomes. Floats round to nearest even, and FP8 and FP4 saturate.
-// Integers drop the fraction and saturate, NaN becoming 0. E8M0 takes only its own values.
+// Integers drop the fraction and saturate, NaN becoming 0. E8M0 takes only its own values. BOOL is
+// 1 for all but zero.
 Number Round(Type type, Number x);
 
 // The integer of `type` with the low bits of `bits`.

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_replace.h"
-#include "tests/support/server_test.h"
+#include "tests/support/any_op.h"
 
 namespace gemmd::test {
 namespace {
@@ -328,6 +328,66 @@ TEST_P(BatchingTest, AReproducibleCallRunsAloneAndRepeatsItsBits) {
   for (const int i : {0, 5}) {
     EXPECT_EQ(replies[i].response.stats().batch_size(), 1);
     EXPECT_TRUE(replies[i].response.d().data() == alone.d().data());
+  }
+}
+
+// Each program multiplies a few rows by the same weights, which invites stacking those rows.
+TEST_P(BatchingTest, OpsAcrossRowsSeeOnlyTheirOwnCallsRows) {
+  const auto draw = [&](Shape shape) {
+    return Put(holding_server(), Random(kF32, shape, Values::kSmallIntegers, rng_));
+  };
+  const Dense elements = Random(kF32, {16, 16}, Values::kSmallIntegers, rng_);
+  const v1::Matrix weights = Put(holding_server(), elements, {Place::kDescribed});
+  for (const std::string_view text :
+       {"reduce {input {$X} axis: AXIS_ROWS reduction: REDUCTION_SUM}",
+        "reduce {input {$X} axis: AXIS_ROWS reduction: REDUCTION_RUNNING_SUM}",
+        "reduce {input {$X} axis: AXIS_COLUMNS reduction: REDUCTION_ARGMAX}",
+        "normalize {input {$X} axis: AXIS_ROWS normalization: NORMALIZATION_LOG_SOFTMAX}",
+        "normalize {input {$X} axis: AXIS_COLUMNS normalization: NORMALIZATION_LAYER bias {$X}}",
+        "attention {query {$X} key {$X} value {$X} scale: 0.001}",
+        "attention {query {$X} key {$WEIGHTS} value {$WEIGHTS} scale: 0.01 causal_offset: 0}",
+        "gather {input {$X} indices {$INDICES} axis: AXIS_ROWS}",
+        "gather {input {$WEIGHTS} indices {$INDICES} axis: AXIS_ROWS}",
+        "scatter {input {$X} indices {$INDICES} updates {$X} axis: AXIS_ROWS}",
+        "concatenate {inputs {$X} inputs {$X} axis: AXIS_ROWS}",
+        "elementwise {function: FUNCTION_SUBTRACT x {$X} y {$X view {shape: [4, 16] strides: [1, "
+        "4]}}}",
+        "elementwise {function: FUNCTION_SUBTRACT x {$X} y {$X view {shape: [4, 16] strides: [0, "
+        "1]}}}"}) {
+    SCOPED_TRACE(text);
+    // The last call has an index out of range, which must fail it alone.
+    const bool indexed = text.find("$INDICES") != std::string_view::npos;
+    std::vector<v1::ExecuteRequest> requests(kCount);
+    std::vector<v1::OpResult> alone;
+    for (int i = 0; i < kCount; ++i) {
+      const bool bad = indexed && i == kCount - 1;
+      *requests[i].add_ops() =
+          MakeOp("gemm {output {name: 'x'}}", {{"a", draw({4, 16})}, {"b", weights}});
+      *requests[i].add_ops() = Parse<v1::Op>(absl::StrReplaceAll(
+          text, {{"$X", "value: 'x'"},
+                 {"$WEIGHTS", "buffer {id: '" + weights.buffer().id() + "'}"},
+                 {"$INDICES",
+                  absl::StrCat("rows: 4 cols: 1 integers: [3, 0, 1, ", bad ? 16 : i % 4, "]")}}));
+      if (bad) continue;
+      v1::ExecuteRequest single = requests[i];
+      for (v1::Op& op : *single.mutable_ops()) {
+        for (v1::Matrix* operand : OperandsOf(op)) {
+          if (operand->has_buffer()) *operand = Put(server(), elements);
+        }
+      }
+      alone.push_back(server().Call(single).results(1));
+    }
+    const auto replies = Together(requests);
+    for (size_t i = 0; i < alone.size(); ++i) {
+      ASSERT_TRUE(replies[i].ok()) << replies[i].ToString();
+      const Dense want = Read(server(), ResultOf(alone[i]));
+      const std::vector<Real> tolerance(want.elements.size(), want.type == kF32 ? 1e-3 : 0);
+      EXPECT_TRUE(Right(
+          Mismatch(Read(server(), ResultOf(replies[i].response.results(1))), want, tolerance)));
+    }
+    if (indexed) {
+      EXPECT_TRUE(Refused(replies.back(), v1::ERROR_REASON_DEVICE_CHECK));
+    }
   }
 }
 

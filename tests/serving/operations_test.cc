@@ -62,7 +62,7 @@ TEST_P(OperationsTest, DescribesItself) {
   EXPECT_EQ(info.direct_address(), "");
   EXPECT_EQ(info.limits().max_message_bytes(), 256 << 20);
   EXPECT_EQ(info.limits().max_list_entries(), 262'144);
-  EXPECT_EQ(info.limits().max_ops(), 1024);
+  EXPECT_EQ(info.limits().max_ops(), 16384);
   EXPECT_THAT(server().Upload("x"), StartsWith(info.instance_id() + "-"));
 }
 

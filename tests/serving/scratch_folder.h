@@ -8,8 +8,6 @@
 #include <string>
 #include <string_view>
 
-#include <gtest/gtest.h>
-
 namespace gemmd::test {
 
 class ScratchFolder {
@@ -37,7 +35,7 @@ class ScratchFolder {
   }
 
  private:
-  std::string path_ = testing::TempDir() + "gemmd-test-XXXXXX";
+  std::string path_ = std::filesystem::temp_directory_path() / "gemmd-test-XXXXXX";
 };
 
 }  // namespace gemmd::test

@@ -82,6 +82,7 @@ class Stream {
   X(GetBuffer)              \
   X(ListBuffers)            \
   X(DeleteBuffer)           \
+  X(DeleteBuffers)          \
   X(GetServerInfo)          \
   X(ListTenants)
 

@@ -60,7 +60,41 @@ constexpr std::string_view kPrograms[] = {
                       cute_layout {row_shape: [2, 4] row_stride: [16, 64] col_shape: 16 col_stride: 1
                                    swizzle {bits: 1 base: 2 shift: 2}}}}}
        ops {convert {input {value: 'p'}
-              output {type: DATA_TYPE_F32 order: ORDER_ROW_MAJOR_INTERLEAVED interleave: 3}}})"};
+              output {type: DATA_TYPE_F32 order: ORDER_ROW_MAJOR_INTERLEAVED interleave: 3}}})",
+    R"(ops {convert {input {type: DATA_TYPE_F32 rows: 8 cols: 16 $IN window {}} output {name: 'x'}}}
+       ops {gemm_strided_batched {transpose_b: TRANSPOSE_TRANSPOSE output {name: 'y'}
+              a {value: 'x' view {shape: [2, 2, -1, 4] strides: [4, 8, 16, 1] offset: 0}}
+              b {type: DATA_TYPE_F16 rows: 8 cols: 8 order: ORDER_COLUMN_MAJOR $IN
+                 view {shape: [4, 3, 4] strides: [0, 9, 2] offset: 1}}}}
+       ops {convert {input {value: 'y' view {shape: [2, 2, 2, 2, 2, 3]}} output {$DST}}})",
+    R"(ops {elementwise {function: FUNCTION_LESS x {type: DATA_TYPE_F16 rows: 4 cols: 32 $IN}
+                         y {type: DATA_TYPE_I8 rows: 1 cols: 32 $IN} output {name: 'less'}}}
+       ops {elementwise {function: FUNCTION_REMAINDER x {type: DATA_TYPE_I64 rows: 4 cols: 1 $IN}
+                         y {rows: 1 cols: 1 integers: -1} output {name: 'rest'}}}
+       ops {elementwise {function: FUNCTION_WHERE condition {value: 'less'} x {value: 'rest'}
+                         y {type: DATA_TYPE_BOOL rows: 1 cols: 1 integers: 1} output {$DST}}})",
+    R"(ops {convert {input {type: DATA_TYPE_BF16 rows: 4 cols: 32 batch_count: 2 $IN} output {name: 'x'}}}
+       ops {normalize {normalization: NORMALIZATION_LAYER axis: AXIS_COLUMNS input {value: 'x'}
+                       weight {type: DATA_TYPE_F16 rows: 1 cols: 32 $IN} output {name: 'y'}}}
+       ops {normalize {normalization: NORMALIZATION_SOFTMAX axis: AXIS_ROWS input {value: 'y'} output {name: 'z'}}}
+       ops {reduce {reduction: REDUCTION_RUNNING_SUM axis: AXIS_ROWS input {value: 'z'} output {$DST}}}
+       ops {reduce {reduction: REDUCTION_ARGMAX axis: AXIS_COLUMNS
+                    input {type: DATA_TYPE_F8_E4M3 rows: 4 cols: 32 $IN scales {recipe: RECIPE_MXFP8 matrix {$IN}}}}})",
+    R"(ops {gather {axis: AXIS_ROWS indices {type: DATA_TYPE_I64 rows: 3 cols: 1 $SIZES} output {name: 'rows'}
+                    input {type: DATA_TYPE_F4_E2M1 rows: 9 cols: 32 $IN scales {recipe: RECIPE_MXFP4 matrix {$IN}}}}}
+       ops {scatter {axis: AXIS_ROWS wrap_negative: true updates {value: 'rows'}
+                     indices {rows: 3 cols: 1 integers: [3, -1, 0]}
+                     input {type: DATA_TYPE_F32 rows: 4 cols: 32 $DST} output {$DST}}})",
+    R"(ops {gather {axis: AXIS_COLUMNS indices {rows: 2 cols: 2 integers: [0, 7, 2, 2]} output {name: 'some'}
+                    input {type: DATA_TYPE_I16 rows: 2 cols: 8 batch_count: 2 $IN}}}
+       ops {scatter {axis: AXIS_COLUMNS updates {value: 'some'} indices {rows: 1 cols: 2 integers: [1, 1]}
+                     input {type: DATA_TYPE_I16 rows: 2 cols: 3 batch_count: 2 $IN} output {name: 'all'}}}
+       ops {concatenate {axis: AXIS_COLUMNS inputs {value: 'some'} inputs {value: 'all' window {}} output {$DST}}})",
+    R"(ops {attention {causal_offset: 1 output {$DST}
+              query {type: DATA_TYPE_F16 rows: 3 cols: 32 $IN view {shape: [4, -1, 8] strides: [8, 32, 1]}}
+              key {type: DATA_TYPE_F16 rows: 4 cols: 8 batch_count: 2 $IN}
+              value {type: DATA_TYPE_F16 rows: 4 cols: 2 batch_count: 2 $IN}
+              mask {type: DATA_TYPE_BOOL rows: 1 cols: 4 integers: [0, 1, 1, 0]}}})"};
 
 constexpr int64_t kNumbers[] = {0,
                                 0,

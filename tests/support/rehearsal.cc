@@ -121,7 +121,8 @@ PreparedCall AsPrepared(const Message& request) {
     op.GetReflection()->ClearField(&op, FieldFor(*op.GetDescriptor(), call.run.options()));
   }
   static const std::set<std::string, std::less<>> kOperands = {
-      "a", "b", "b_list", "c", "bias", "x", "y", "input", "residual", "weight"};
+      "a",      "b",         "b_list",  "c",       "bias",   "x",     "y",   "input", "residual",
+      "weight", "condition", "indices", "updates", "inputs", "query", "key", "value", "mask"};
   ForEach<v1::Matrix>(call.definition, [&](v1::Matrix& matrix, const FieldDescriptor& field) {
     const bool batch_is_implied =
         !matrix.has_batch_count() &&
@@ -143,6 +144,7 @@ PreparedCall AsPrepared(const Message& request) {
     matrix.set_value(input.name());
     matrix.set_allocated_scales(argument.release_scales());
     matrix.set_allocated_window(argument.release_window());
+    matrix.set_allocated_view(argument.release_view());
   });
   return call;
 }
