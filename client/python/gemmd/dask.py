@@ -23,9 +23,6 @@ _LEASE_SECONDS = 30  # How long the memory of a worker that dies stays taken.
 _PAUSES = (0.02, 1.0)
 _MOST_LOSSES = 2
 
-# By servers and tenant. A task graph is pickled, logged and shown, so it holds only that key.
-_tokens: dict[tuple[str, str], str] = {}
-
 
 def matmul(
     x: da.Array,
@@ -49,8 +46,7 @@ def matmul(
             the fullest one.
         worker_memory: The bytes of operands and result that a task may hold on its worker.
         patience: Seconds for which a task waits for a server to have room.
-        options: For `gemmd.connect`, here and on the workers. A `token` stays in this process, so
-            workers in others need `token_file` or $GEMMD_TOKEN.
+        options: For `gemmd.connect`, here and on the workers.
     """
     x, y = da.asarray(x), da.asarray(y)
     if not (1 <= x.ndim <= 2 and 1 <= y.ndim <= 2) or x.shape[-1] != y.shape[0]:
@@ -68,11 +64,7 @@ def matmul(
     options = {"lease": _LEASE_SECONDS, "progress": False, **options}
     with gemmd.connect(servers, **options) as gpu:
         free = [_free_bytes(replica) for replica in gpu.replicas()]
-        tenant = ""
-        if token := options.pop("token", None):
-            tenant = gpu.info().tenant
-            _tokens[gpu.address, tenant] = token
-        task = _Task(gpu.address, tenant, options, patience, *_types_on_server(dtype))
+        task = _Task(gpu.address, options, patience, *_types_on_server(dtype))
     left, right = x if x.ndim == 2 else x[None], y if y.ndim == 2 else y[:, None]
     problem = _tiling.Problem(
         m=left.shape[0],
@@ -95,7 +87,6 @@ class _Task:
     """Computes one tile. Its memory on a server is also what keeps other tasks from crowding in."""
 
     servers: str
-    tenant: str  # Empty unless the caller gave a token.
     options: dict[str, Any] = dataclasses.field(repr=False)
     patience: float
     operand_type: _dtypes.DType
@@ -106,7 +97,7 @@ class _Task:
     ) -> NDArray[Any]:
         losses = 0
         while True:
-            with self._connect() as gpu:
+            with gemmd.connect(self.servers, **self.options) as gpu:
                 arrays = self._reserve(gpu, lefts[0].shape, rights[0].shape, number.item())
                 try:
                     return _accumulate(gpu, *arrays, lefts, rights)
@@ -114,16 +105,6 @@ class _Task:
                     losses += 1
                     if losses == _MOST_LOSSES:
                         raise
-
-    def _connect(self) -> gemmd.Client:
-        token = _tokens.get((self.servers, self.tenant))
-        try:
-            return gemmd.connect(self.servers, token=token, **self.options)
-        except gemmd.UnauthenticatedError as error:
-            if self.tenant and not token:
-                hint = "a task holds no token, so use token_file or set GEMMD_TOKEN in the workers"
-                error.args = (f"{error}; {hint}",)
-            raise
 
     def _reserve(
         self, gpu: gemmd.Client, left: tuple[int, ...], right: tuple[int, ...], number: int

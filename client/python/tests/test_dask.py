@@ -103,19 +103,18 @@ def test_a_task_gives_up_when_no_server_makes_room(small_servers):
             product.compute()
 
 
-def test_a_token_stays_out_of_the_task_graph(cluster, tmp_path):
+def test_a_token_reaches_the_workers_and_a_token_file_keeps_it_out_of_the_graph(cluster, tmp_path):
     token = "alpha-0123456789abcdef"
     (tmp_path / "tokens").write_text(f"alpha {token}\n")
     (tmp_path / "token").write_text(token)
     x = da.ones((2, 3))
     with Server(f"--tokens_file={tmp_path}/tokens") as server:
         product = gemmd.dask.matmul(x, x.T, server.address, token=token)
-        assert token.encode() not in pickle.dumps(product)
-        assert_array_equal(product.compute(scheduler="threads"), np.full((2, 2), 3))
-        with pytest.raises(gemmd.UnauthenticatedError, match="a task holds no token"):
-            cluster.compute(product).result()
+        assert_array_equal(cluster.compute(product).result(), np.full((2, 2), 3))
         product = gemmd.dask.matmul(x, x.T, server.address, token_file=tmp_path / "token")
         assert_array_equal(cluster.compute(product).result(), np.full((2, 2), 3))
+        with gemmd.connect(server.address, token=token) as gpu:
+            assert token.encode() not in pickle.dumps((product, gpu))
 
 
 def test_a_product_that_fits_is_still_shared_among_the_servers():
