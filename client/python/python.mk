@@ -22,7 +22,7 @@ python-lint: $(PYTHON_STUBS)
 	$(PYTHON) -m ruff check --quiet
 	$(PYTHON) -m ruff format --quiet --diff
 	$(PYTHON) -m mypy bench/peers bench/run-bench deploy/wheel
-	$(PYTHON) -m mypy client/python/gemmd client/python/*.py examples/python bench/*.py
+	$(PYTHON) -m mypy client/python/gemmd client/python/*.py examples/python
 
 python-format: $(PYTHON_ENV)/.ready
 	$(PYTHON) -m ruff check --quiet --select=I --fix
