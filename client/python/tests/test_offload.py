@@ -136,6 +136,24 @@ def test_the_weight_does_what_its_remote_array_does(gpu, normal, recipe, dtype):
         assert np.asarray(got).tobytes() == np.asarray(expected).tobytes()
 
 
+def test_the_weight_is_a_remote_array(gpu, ints):
+    array = gpu.put(ints(3, 4))
+    assert RemoteLinear(array).weight is array
+
+    local = nn.Linear(4, 3)
+    weight = offload(copy.deepcopy(local)).weight
+    assert all(isinstance(one, gemmd.RemoteArray) for one in (weight, weight.T, weight[0]))
+    assert_close(weight @ weight.T, local.weight @ local.weight.T)
+    with pytest.raises(RuntimeError, match="frozen"):
+        weight[0] = weight[1]
+    q = gemmd.Quantized(np.ones((2, 2), "float8_e4m3fn"), weight[:1, :1], "per_tensor")
+    assert_close(torch.from_numpy(gpu.dequantize(q)), local.weight[0, 0].expand(2, 2))
+
+    quantized, rows = offload(nn.Linear(32, 3), quantize="mxfp8").weight, ints(1, 32)
+    gpu.scatter(quantized, [1], rows, out=quantized)
+    assert (quantized.numpy()[1] == rows).all()
+
+
 def test_numpy_can_write_the_weight(gpu, ints):
     layer, values = offload(nn.Linear(4, 3, bias=False)), ints(3, 4)
     weight = layer.weight

@@ -44,8 +44,10 @@ class Quantized:
     def __post_init__(self) -> None:
         ScaleFormat(self.recipe, self.orientation, self.layout)
         object.__setattr__(self, "elements", host.as_numpy(self.elements))
-        if not isinstance(self.scales, Array):
-            object.__setattr__(self, "scales", host.as_numpy(self.scales))
+        scales = host.unwrapped(self.scales)
+        object.__setattr__(
+            self, "scales", scales if isinstance(scales, Array) else host.as_numpy(scales)
+        )
         if self.ndim < 2:
             raise ValueError(f"elements has shape {self.shape}; it needs at least two axes")
 

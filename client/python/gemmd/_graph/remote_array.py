@@ -182,6 +182,7 @@ class RemoteArray(Array):
         return self.id == other.id or (self.name is not None and self.name == other.name)
 
     def _is(self, other: object) -> bool:
+        other = unwrapped(other)
         same = isinstance(other, RemoteArray) and self._shares_buffer(other)
         return same and self._view == cast("RemoteArray", other)._view
 

@@ -70,8 +70,13 @@ class RemoteLinear(nn.Module):
         return self._weights.array
 
     @property
-    def weight(self) -> Tensor:
-        """A read-only tensor, which downloads the weights each time that PyTorch reads them."""
+    def weight(self) -> Any:
+        """`remote_weight`, which after `offload` is also a tensor, for parent modules to read.
+
+        That tensor is read-only, and downloads the weights each time that PyTorch reads them.
+        """
+        if self._origin is None:
+            return self.remote_weight
         like = torch.empty(self._shape(), dtype=self._dtype, device="meta")
         weight = RemoteWeight(like, self._device, self._downloader())
         weight._remote_array = self.remote_weight.T if self._transposed else self.remote_weight

@@ -15,7 +15,6 @@ from gemmd._graph import downloads
 from gemmd._graph.array import Array
 from gemmd._graph.host import as_numpy
 
-_ARRAYS = np.ndarray | Array | gemmd.Quantized
 _READ_ONLY = "the weight of a RemoteLinear is frozen; use load_state_dict, or gemmd.torch.restore"
 
 
@@ -91,6 +90,7 @@ class _Size(int):
         return self.method(*arguments, **settings)
 
 
+@gemmd.RemoteArray.register
 class RemoteWeight(StandIn):
     """The weight, its transpose or a slice. With NumPy and gemmd, it acts as its `RemoteArray`."""
 
@@ -136,9 +136,14 @@ class RemoteWeight(StandIn):
         return part
 
     def __setitem__(self, index: Any, values: Any) -> None:
-        if not isinstance(values, _ARRAYS):
+        if not _is_array(values):
             raise RuntimeError(_READ_ONLY)
         self._remote_array[index] = values
+
+
+def _is_array(value: object) -> bool:
+    """Another weight counts as a tensor, since a parent module may combine two."""
+    return isinstance(value, np.ndarray | Array | gemmd.Quantized) and not isinstance(value, Tensor)
 
 
 def _standing_for(view: Tensor, array: gemmd.RemoteArray) -> RemoteWeight:
@@ -149,7 +154,7 @@ def _standing_for(view: Tensor, array: gemmd.RemoteArray) -> RemoteWeight:
 
 def _on_the_server_with_arrays(name: str) -> None:
     def method(self: RemoteWeight, other: object) -> Any:
-        if isinstance(other, _ARRAYS):
+        if _is_array(other):
             return getattr(self._remote_array, name)(other)
         of_tensors = getattr(Tensor, name, None)
         return of_tensors(self, other) if of_tensors else NotImplemented
