@@ -137,6 +137,35 @@ def test_an_index_out_of_range_fails_the_call_and_replaces_nothing(gpu, ints):
     assert_array_equal(x, values)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int64])
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.T, lambda x: x[::-1]])
+def test_an_index_out_of_range_leaves_out_as_it_was(gpu, place, ints, view, dtype):
+    x, old = ints(3, 3, dtype=np.float32), ints(3, 3, dtype=dtype) + 7
+    shared = gpu.shared_zeros((3, 3), dtype)
+    shared[...] = old
+    for out in (view(gpu.put(old)), view(shared), view(old.copy())):
+        for take, shape in ((gpu.take, 3), (gpu.take_along_axis, (3, 1))):
+            for bad, wrap in (([0, 3, 1], True), ([0, -1, 1], False)):
+                with pytest.raises(gemmd.OutOfRangeError):
+                    take(x, place(np.reshape(bad, shape)), 0, wrap, out_dtype=dtype, out=out)
+                assert_array_equal(out, view(old))
+        assert gpu.take(x, place(np.array([0, -1, 1])), out_dtype=dtype, out=out) is out
+        assert_array_equal(out, x[[0, -1, 1]])
+        with pytest.raises(ValueError, match="shape"):
+            gpu.take(x, [0], out_dtype=dtype, out=out)
+
+
+@pytest.mark.parametrize("recipe", ["per_line", "mxfp8", "nvfp4"])
+def test_a_transposed_quantized_array_counts_as_its_values(gpu, ints, recipe):
+    q = gpu.quantize(ints(32, 32), recipe, keep=True)
+    values = q.numpy().T
+    for axis in (0, -1):
+        assert_allclose(gpu.reduce("sum", q.T, axis), values.sum(axis), atol=1e-4)
+        assert_array_equal(gpu.take(q.T, [2, 1], axis), values.take([2, 1], axis))
+    with pytest.raises(gemmd.InvalidArgumentError, match="dequantize it first"):
+        gpu.gemm_array([q, q.T], [q.T, q.T])
+
+
 def test_rows_of_a_quantized_table(gpu, ints):
     values, rows = ints(6, 32), ints(2, 32)
     table = gpu.quantize(values, "mxfp8", keep=True)

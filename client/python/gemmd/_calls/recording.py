@@ -58,6 +58,9 @@ class Recording(Recorder):
     def ask(self, request: Message, response_type: type[_Response]) -> _Response:
         return self.session.call(request, response_type)
 
+    def is_shared(self, array: NDArray[Any]) -> bool:
+        return self.session.shared_memory.holds_any([array])
+
     def release_operands(self) -> None:
         """Lets go of the uploads now, although an exception may keep the recording alive."""
         self.operands.clear()

@@ -38,10 +38,15 @@ def check_destination(slot: Slot) -> None:
 
 
 def as_result(target: View, result: View) -> View | None:
-    """The elements of `target` in the shape and order that the op stores them, if strides say it.
+    """The elements of `target` in the shape and order that the op stores them, if it can write so.
 
     `result` has the shape of `target`, and is a reshape or a permutation of all that the op stores.
     """
+    stored = _as_stored(target, result)
+    return stored if stored and not stored.transposed and not stored.backward_axes else None
+
+
+def _as_stored(target: View, result: View) -> View | None:
     if result.is_whole:
         return target
     axes = sorted(range(len(result.shape)), key=lambda axis: -result.strides[axis])

@@ -96,6 +96,10 @@ class Recorder(abc.ABC):
     def ask(self, request: Message, response_type: type[_Response]) -> _Response:
         """Makes a call now, for an op that needs the server's word on the size of its result."""
 
+    @abc.abstractmethod
+    def is_shared(self, array: NDArray[Any]) -> bool:
+        """Whether the array is in memory that the server maps."""
+
     def require_arrays(self, what: str) -> None:
         """A server of release 0.1.0 would ignore a view in silence, and misname other faults."""
         if not self._has_arrays:
@@ -238,7 +242,12 @@ class Recorder(abc.ABC):
 
     def upright(self, tensor: Tensor) -> Tensor:
         """The same values, needing no transpose."""
-        return self.convert(tensor) if transpose_of(tensor) else tensor
+        if not transpose_of(tensor):
+            return tensor
+        if is_quantized(tensor):
+            message = "a quantized array cannot be transposed here; dequantize it first"
+            raise make_error(grpc.StatusCode.INVALID_ARGUMENT, message)
+        return self.convert(tensor)
 
     def place_as_stored(self, tensor: Tensor, matrix: matrix_pb2.Matrix) -> gemm_pb2.Transpose:
         """Like `place`, but returns what the op must apply to `matrix` instead of copying."""
@@ -374,8 +383,7 @@ class Recorder(abc.ABC):
     def _write(self, value: Value, out: RemoteArray) -> None:
         """Has the op write `out` if it can, and else adds a conversion that does."""
         slot, source, target = value._slot, value._view, out._view
-        direct = as_result(target, source)
-        if direct and not direct.transposed and not direct.backward_axes:
+        if direct := as_result(target, source):
             if direct.window:
                 direct.set_window(slot.output.window)
             else:

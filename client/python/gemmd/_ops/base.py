@@ -34,6 +34,19 @@ class OperationsBase(abc.ABC, Generic[R]):
         return operation(self, *arguments, **settings)
 
 
+class Steps(OperationsBase[Value]):
+    """Joined with some families, it records the operations that another one is made of."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+
+    def _begin(self) -> Recorder:
+        return self._recorder
+
+    def _end(self, recorder: Recorder, values: list[Value]) -> list[Value]:
+        return values
+
+
 def replayable(operation: _Method) -> _Method:
     """Marks an operation whose recording can serve again for other NumPy arrays of the same form.
 

@@ -7,6 +7,8 @@ from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
 from gemmd import _dtypes
+from gemmd._graph.destinations import as_result, check_destination
+from gemmd._graph.host import unwrapped
 from gemmd._graph.operands import (
     Destination,
     Operand,
@@ -24,9 +26,11 @@ from gemmd._graph.operands import (
 )
 from gemmd._graph.recorder import Recorder
 from gemmd._graph.remote_array import RemoteArray
-from gemmd._graph.value import OUTPUT, Slot
+from gemmd._graph.value import OUTPUT, Slot, Value
 from gemmd._graph.view import OPEN, Shape, View, broadcast, size_of
-from gemmd._ops.base import OperationsBase, R, replayable
+from gemmd._ops.base import OperationsBase, R, Steps, replayable
+from gemmd._ops.elementwise import Elementwise
+from gemmd._ops.reductions import Reductions
 from gemmd.v1 import array_pb2
 
 
@@ -52,14 +56,14 @@ class Indexing(OperationsBase[R]):
             wrap_negative: Whether -1 is the last, rather than out of range.
             out_dtype: The result's type.
             keep: Leaves the result on the server, as a `RemoteArray`.
-            out: Receives the result.
+            out: Receives the result. An index out of range leaves it as it was.
         """
-        source = as_tensor(x)
+        source, picks = as_tensor(x), as_indices(indices)
         recorder = self._begin()
         op = array_pb2.GatherOp(wrap_negative=wrap_negative)
         axis = normalize_axis_index(axis, source.ndim)
-        view = recorder.gather(op, source, as_indices(indices), axis)
-        return self._picked(recorder, op, view, out_dtype, keep, out)
+        view = recorder.gather(op, source, picks, axis)
+        return self._picked(recorder, op, view, picks, source.shape[axis], out_dtype, keep, out)
 
     @replayable
     def take_along_axis(
@@ -87,7 +91,7 @@ class Indexing(OperationsBase[R]):
         recorder.place(in_batch(permuted(picks, order), stored[:-2]), op.indices)
         dtype = _dtypes.F32 if is_quantized(source) else dtype_of(source)
         view = View.whole(dtype, stored).permuted(order)
-        return self._picked(recorder, op, view, out_dtype, keep, out)
+        return self._picked(recorder, op, view, picks, source.shape[axis], out_dtype, keep, out)
 
     def scatter(
         self,
@@ -202,17 +206,39 @@ class Indexing(OperationsBase[R]):
         recorder: Recorder,
         op: array_pb2.GatherOp,
         view: View,
+        indices: Plain,
+        length: int,
         out_dtype: DTypeLike | None,
         keep: bool,
         out: Destination | None,
     ) -> R:
         """A gather keeps the type of the values, so another takes a conversion."""
+        out = unwrapped(out)
         dtype = result_type(view.dtype, out_dtype, out)
-        if dtype == view.dtype:
-            slot = Slot(op.output, OUTPUT, view, keep, out)
+        slot = Slot(op.output, OUTPUT, view._replace(dtype=dtype), keep, out)
+        check_destination(slot)
+        in_reach = not isinstance(out, RemoteArray) or as_result(out._view, view)
+        if dtype == view.dtype and in_reach:
             return self._end(recorder, recorder.add(op, slot))[0]
+        if out is None or (isinstance(out, np.ndarray) and not recorder.is_shared(out)):
+            (picked,) = recorder.add(op, Slot(op.output, OUTPUT, view))
+            return self._end(recorder, [recorder.convert(picked, dtype, keep, out)])[0]
+
+        # A later op must write `out`, and the server runs it even if the gather fails. A scatter
+        # by the same indices then replaces nothing, which tells that op to keep the old values.
+        if length is OPEN:
+            raise ValueError("along an open axis, out must have the type of x and be row-major")
         (picked,) = recorder.add(op, Slot(op.output, OUTPUT, view))
-        return self._end(recorder, [recorder.convert(picked, dtype, keep, out)])[0]
+        steps, flat = _Steps(recorder), recorder.reshape(indices, (size_of(indices.shape),))
+        hits = steps.scatter(np.broadcast_to(False, length), flat, True, 0, op.wrap_negative)
+        value = steps.where(
+            steps.reduce("any", hits), recorder.in_type(picked, dtype), out, out=out
+        )
+        return self._end(recorder, [value])[0]
+
+
+class _Steps(Steps, Indexing[Value], Elementwise[Value], Reductions[Value]):
+    pass
 
 
 def _with_length(shape: Shape, axis: int, length: int) -> Shape:

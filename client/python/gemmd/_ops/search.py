@@ -14,7 +14,7 @@ from gemmd._graph.operands import Operand, Tensor, as_plain, as_tensor, dtype_of
 from gemmd._graph.recorder import Recorder, transpose_of
 from gemmd._graph.value import Value
 from gemmd._graph.view import OPEN
-from gemmd._ops.base import OperationsBase, R, replayable
+from gemmd._ops.base import OperationsBase, R, Steps, replayable
 from gemmd._ops.elementwise import Elementwise
 from gemmd._ops.functions import Functions
 from gemmd._ops.indexing import Indexing
@@ -92,18 +92,15 @@ class Searching(OperationsBase[R]):
 
 def squares_of(steps: Reductions[Value], rows: Tensor) -> Value:
     """The squared length of each row. In float64, that of no float32 vector overflows."""
-    if transpose_of(rows):  # A quantized matrix can only be read as it is stored.
+    if transpose_of(rows):  # Read as it is stored, a quantized matrix needs no copy.
         return steps.reduce("sum_of_squares", rows.mT, 0, out_dtype=_dtypes.F64)
     return steps.reduce("sum_of_squares", rows, -1, out_dtype=_dtypes.F64)
 
 
 class _Steps(
-    Products[Value], Functions[Value], Elementwise[Value], Reductions[Value], Indexing[Value]
+    Steps, Products[Value], Functions[Value], Elementwise[Value], Reductions[Value], Indexing[Value]
 ):
     """Records the operations that a search is made of."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
 
     def sent_once(self, tensor: Tensor) -> Tensor:
         """For an operand of several steps, each of which would send its own copy."""
@@ -111,12 +108,6 @@ class _Steps(
 
     def joined(self, arrays: Sequence[Array]) -> Array:
         return self.concatenate(arrays, -1) if len(arrays) > 1 else arrays[0]
-
-    def _begin(self) -> Recorder:
-        return self._recorder
-
-    def _end(self, recorder: Recorder, values: list[Value]) -> list[Value]:
-        return values
 
 
 @dataclasses.dataclass
