@@ -221,7 +221,7 @@ void Workbench::CheckAgainstCpu(const std::vector<server::Op>& ops) {
   }
   server::Dataflow flow = {slots_};
   for (const server::Op& op : ops) flow.steps.push_back({op});
-  Check(server::RunOnce(*cpu, *cpu->NewLane(/*urgent=*/false).value(), flow, copies).status());
+  Check(server::RunOnce(*cpu, *cpu->NewLane(/*urgent=*/false).value(), flow, copies));
 
   ForEachView(ops.back(), [&](const View& view, ops::Access access) {
     if (!ops::Writes(access)) return;

@@ -14,11 +14,13 @@ target_link_libraries(gemmd_echo_proto PUBLIC gRPC::grpc++ protobuf::libprotobuf
 add_executable(gemmd-echo echo_server.cc)
 target_link_libraries(gemmd-echo PRIVATE gemmd_allocator gemmd_echo_proto)
 
+find_package(OpenSSL 3 REQUIRED)
 add_executable(gemmd-bench-service
-  calls.cc chain.cc chain_add.cu echo.cc in_process.cc main.cc overload.cc bench_fixture.cc transfers.cc)
+  calls.cc chain.cc chain_add.cu echo.cc in_process.cc main.cc overload.cc bench_fixture.cc transfers.cc
+  ${PROJECT_SOURCE_DIR}/tests/serving/certificates.cc)
 target_link_libraries(gemmd-bench-service PRIVATE
   gemmd_bench_report gemmd_cublas_baseline gemmd_echo_proto gemmd_load gemmd_proto
-  gemmd_test_server nlohmann_json::nlohmann_json)
+  gemmd_test_server nlohmann_json::nlohmann_json OpenSSL::Crypto)
 
 install(TARGETS gemmd-echo gemmd-bench-service
   RUNTIME DESTINATION bin COMPONENT kit EXCLUDE_FROM_ALL)

@@ -28,7 +28,8 @@ const load::Workload& BenchFixture::workload(const std::string& name) {
   const std::map<std::string, load::Shape> shapes = {{"tiny", {64, 64, 64}},
                                                      {"rows", {1, side, side}},
                                                      {"large", {side / 2, side / 2, side / 2}},
-                                                     {"huge", {side, side, side}}};
+                                                     {"huge", {side, side, side}},
+                                                     {"giant", {2 * side, 2 * side, 2 * side}}};
   return workloads_.try_emplace(name, shapes.at(name)).first->second;
 }
 

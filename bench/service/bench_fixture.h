@@ -30,7 +30,7 @@ class BenchFixture {
   // Divides long sides, so that the cases can be tried on the CPU backend.
   int64_t shrink() { return on_gpu() ? 1 : 16; }
 
-  // "tiny", "rows", "large" or "huge".
+  // "tiny", "rows", "large", "huge" or "giant".
   const load::Workload& workload(const std::string& name);
   // Such as "rows 1x8192x8192".
   std::string Label(const std::string& name);

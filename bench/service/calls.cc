@@ -3,10 +3,15 @@
 #include <cstdio>
 #include <future>
 
+#include <grpcpp/create_channel.h>
+
 #include "bench/service/cases.h"
 #include "bench/service/in_process.h"
 #include "bench/service/timing.h"
 #include "client/load/products.h"
+#include "gemmd/v1/service.grpc.pb.h"
+#include "tests/serving/certificates.h"
+#include "tests/serving/scratch_folder.h"
 
 namespace gemmd::bench {
 namespace {
@@ -25,6 +30,7 @@ constexpr int kClients = 8;
 // The client fills a message with this many tiny products, or rows.
 constexpr int kPerMessage = 16;
 constexpr int kMessagesInFlight = 8;
+constexpr Plan kOneCaller = {Mode::kBlocking, 1, 0, kRound / 2};
 constexpr Plan kPipelined = {Mode::kPipelined, kPerMessage* kMessagesInFlight, 0, kRound};
 
 Measurement Checked(Measurement measured) {
@@ -42,7 +48,10 @@ Plan WarmUp(Plan plan) {
 class Ours {
  public:
   Ours(BenchFixture& fixture, const std::string& name, int clients, const Plan& plan)
-      : plan_(plan), load_(fixture.workload(name), ResidenceOf(name), clients, fixture.options()) {
+      : Ours(fixture, name, clients, plan, fixture.options()) {}
+  Ours(BenchFixture& fixture, const std::string& name, int clients, const Plan& plan,
+       const ClientOptions& options)
+      : plan_(plan), load_(fixture.workload(name), ResidenceOf(name), clients, options) {
     last_ = Checked(load_.Run(WarmUp(plan)));
   }
   ~Ours() {
@@ -59,7 +68,7 @@ class Ours {
 
  private:
   static Residence ResidenceOf(const std::string& name) {
-    if (name == "huge") return Residence::kAll;
+    if (name == "huge" || name == "giant") return Residence::kAll;
     return name == "rows" ? Residence::kWeights : Residence::kNone;
   }
 
@@ -87,19 +96,119 @@ class Echoes {
   load::Callers callers_;
 };
 
+// Blocking calls from a generated stub on a channel with gRPC's default settings.
+class StubCaller final : public load::Caller {
+ public:
+  // With an id, B is that buffer.
+  StubCaller(const std::string& address, const load::Workload& workload, const std::string& b_id)
+      : workload_(workload),
+        stub_(grpc::CreateChannel(address, grpc::InsecureChannelCredentials())) {
+    if (b_id.empty()) {
+      Fill(workload.b(), *request_.mutable_b());
+    } else {
+      request_.mutable_b()->mutable_buffer()->set_id(b_id);
+    }
+    Fill(workload.a(0), *request_.mutable_a());
+  }
+
+  load::Verdict Call(int64_t /*call*/) override {
+    grpc::ClientContext context;
+    v1::GemmResponse response;
+    const grpc::Status status = stub_.Gemm(&context, request_, &response);
+    if (!status.ok())
+      return {Error(static_cast<ErrorCode>(status.error_code()), status.error_message())};
+    const std::string d(response.d().data());
+    return {.wrong = !workload_.IsProduct(0, std::as_bytes(std::span(d)))};
+  }
+  void Start(int64_t call, std::function<void(const load::Verdict&)> done) override {
+    done(Call(call));
+  }
+
+ private:
+  static void Fill(const Matrix& from, v1::Matrix& to) {
+    to.set_type(v1::DATA_TYPE_BF16);
+    to.set_rows(from.rows);
+    to.set_cols(from.cols);
+    const std::span<const char> bytes = from.bytes().As<char>();
+    to.set_data(std::string_view(bytes.data(), bytes.size()));
+  }
+
+  const load::Workload& workload_;
+  v1::GemmService::Stub stub_;
+  v1::GemmRequest request_;
+};
+
 }  // namespace
 
 void Latency(BenchFixture& fixture, const Reporter& report) {
-  const Plan plan = {Mode::kBlocking, 1, 0, kRound / 2};
   for (const std::string name : {"tiny", "rows"}) {
-    Ours ours(fixture, name, 1, plan);
-    const Echoes echoes(fixture, name, 1, plan);
+    Ours ours(fixture, name, 1, kOneCaller);
+    const Echoes echoes(fixture, name, 1, kOneCaller);
     const Pair median = Interleave(
         2 * kRounds, [&] { return ours.Run().Latency(0.5); },
         [&] { return echoes.Run().Latency(0.5); });
     report.LowerIsBetter(
         {fixture.Label(name), "echo", median.ours * 1e6, median.baseline * 1e6, "us", 3});
   }
+}
+
+void StubLatency(BenchFixture& fixture, const Reporter& report) {
+  Client client(fixture.options());
+  for (const std::string name : {"tiny", "rows"}) {
+    const load::Workload& workload = fixture.workload(name);
+    const Buffer weights = name == "rows" ? client.Put(workload.b()) : Buffer{};
+    load::Callers stub;
+    stub.push_back(
+        std::make_unique<StubCaller>(fixture.server().address(), workload, weights.ref.id));
+    Checked(Drive(stub, WarmUp(kOneCaller)));
+    const Echoes echoes(fixture, name, 1, kOneCaller);
+    const Pair median = Interleave(
+        2 * kRounds, [&] { return Checked(Drive(stub, kOneCaller)).Latency(0.5); },
+        [&] { return echoes.Run().Latency(0.5); });
+    report.LowerIsBetter(
+        {fixture.Label(name), "echo", median.ours * 1e6, median.baseline * 1e6, "us", 1.2});
+  }
+}
+
+// This has no target. It says what encryption costs.
+void Tls(BenchFixture& fixture, const Reporter& report) {
+  const test::ScratchFolder folder;
+  const test::Identity authority = test::NewAuthority("bench");
+  const test::Identity identity = test::Issue(authority, "server", "IP:127.0.0.1");
+  const auto server = test::ServerProcess::Start(
+      "auto", {"--tls_cert=" + folder.Write("cert", identity.certificate),
+               "--tls_key=" + folder.Write("key", identity.key)});
+  Require(server.ok(), server.status().ToString());
+  const ClientOptions options = {.address = (*server)->address(),
+                                 .tls_ca = folder.Write("ca", authority.certificate)};
+  for (const std::string name : {"tiny", "large"}) {
+    Ours encrypted(fixture, name, 1, kOneCaller, options);
+    Ours plain(fixture, name, 1, kOneCaller);
+    const Pair median = Interleave(
+        2 * kRounds, [&] { return encrypted.Run().Latency(0.5); },
+        [&] { return plain.Run().Latency(0.5); });
+    report.LowerIsBetter(
+        {fixture.Label(name), "gemmd without TLS", median.ours * 1e6, median.baseline * 1e6, "us"});
+  }
+}
+
+void Neighbour(BenchFixture& fixture, const Reporter& report) {
+  constexpr Seconds kTogether(2);
+  Ours small(fixture, "tiny", 1, {Mode::kBlocking, 1, 0, kTogether});
+  Ours large(fixture, "giant", 1, {Mode::kPipelined, 4, 0, kTogether});
+  std::vector<double> tails;
+  const auto beside = [&] {
+    auto tail = std::async(std::launch::async, [&] { return small.Run().Latency(0.99); });
+    const double rate = large.Run().per_second();
+    tails.push_back(tail.get());
+    return rate;
+  };
+  const Pair rate = Interleave(2, beside, [&] { return large.Run().per_second(); });
+  Require(large.load().CountWrongResidentResults() == 0, "a resident result is wrong");
+  report.LowerIsBetter(
+      {fixture.Label("tiny") + ", p99", "the limit", Median(tails) * 1e3, 1, "ms", 1});
+  report.HigherIsBetter({fixture.Label("giant") + ", beside it", "the same, alone", rate.ours,
+                         rate.baseline, "1/s", 0.9});
 }
 
 void Unary(BenchFixture& fixture, const Reporter& report) {

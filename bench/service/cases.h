@@ -8,6 +8,9 @@ namespace gemmd::bench {
 
 // Many calls: calls.cc.
 void Latency(BenchFixture& fixture, const Reporter& report);
+void StubLatency(BenchFixture& fixture, const Reporter& report);
+void Tls(BenchFixture& fixture, const Reporter& report);
+void Neighbour(BenchFixture& fixture, const Reporter& report);
 void Unary(BenchFixture& fixture, const Reporter& report);
 void Streams(BenchFixture& fixture, const Reporter& report);
 void Merging(BenchFixture& fixture, const Reporter& report);

@@ -9,6 +9,9 @@ int main(int argc, char** argv) {
   const auto staged = [&](auto run) { return std::bind_front(run, std::ref(fixture)); };
   return bench::RunCases(argc, argv,
                          {{"service/latency", staged(bench::Latency)},
+                          {"service/stub_latency", staged(bench::StubLatency)},
+                          {"service/tls", staged(bench::Tls)},
+                          {"service/neighbour", staged(bench::Neighbour)},
                           {"service/unary", staged(bench::Unary)},
                           {"service/stream", staged(bench::Streams)},
                           {"service/merging", staged(bench::Merging)},

@@ -92,8 +92,11 @@ void ScaleBytes(BenchFixture& fixture, Client& client, const Reporter& report) {
 
 void ScaleEntries(Client& client, const Reporter& report) {
   const Matrix b = Matrix::Own<float>(2, 2, {1, 0, 0, 2});
+  // No two lists are alike. Otherwise the server would cache the shorter one, and not the longer.
+  int alpha = 0;
   ReportTenfold(report, "a list of 50,000 products", 5000, [&](int64_t count) {
     GemmArray list;
+    list.alpha = ++alpha;
     list.problems.reserve(count);
     for (int64_t i = 0; i < count; ++i) {
       list.problems.push_back({Matrix::Own<float>(1, 2, {1, static_cast<float>(i)}), b});
@@ -103,7 +106,7 @@ void ScaleEntries(Client& client, const Reporter& report) {
     ProgramResult result;
     const double seconds = SecondsOf([&] { result = client.Run(program); });
     for (int64_t i = 0; i < count; ++i) {
-      Require(result[step].results[i].d.elements<float>()[1] == static_cast<float>(2 * i),
+      Require(result[step].results[i].d.elements<float>()[1] == static_cast<float>(2 * i * alpha),
               "a product in the list is wrong");
     }
     return seconds;
