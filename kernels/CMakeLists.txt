@@ -3,8 +3,8 @@ add_library(gemmd_kernels SHARED
   device/grid.cu
   elementwise/convert.cu elementwise/copy_rows.cu elementwise/elementwise.cu
   elementwise/epilogue.cu elementwise/rearrange.cu
-  gemm/general.cu gemm/mixed.cu gemm/tensor_maps.cc gemm/tiny.cu gemm/tiny_staged.cu
-  gemm/tiny_tensor_cores.cu
+  gemm/general.cu gemm/mixed.cu gemm/mixed_groups.cu gemm/tensor_maps.cc gemm/tiny.cu
+  gemm/tiny_staged.cu gemm/tiny_tensor_cores.cu
   indexing/indexing.cu
   quantize/aligned_quantize.cu quantize/quantize.cu
   routing/combine.cu routing/gather_rows.cu routing/route.cu

@@ -21,7 +21,7 @@ const GpuFacts& CurrentGpu();
 
 enum class Start {
   kInOrder,
-  // On Hopper the blocks may be scheduled while the kernel before is still running, which hides a
+  // From Hopper on, blocks may be scheduled while the kernel before is still running, which hides a
   // microsecond of launch time. The kernel calls AwaitEarlierKernels before it touches memory.
   kEarly,
 };

@@ -16,38 +16,19 @@
 #include "kernels/device/halves.cuh"
 #include "kernels/device/lanes.cuh"
 #include "kernels/device/loose_bytes.cuh"
-#include "kernels/gemm/forms.h"
+#include "kernels/gemm/mixed_tiles.cuh"
 
 namespace gemmd::kernels {
 namespace {
 
+using namespace mixed;
+
 constexpr int kThreads = 256;
 constexpr int kBlocksPerMultiprocessor = 2;
-constexpr int kTile = 128;
 constexpr int kDepth = 64;
 constexpr int kMostSide = 512;
 constexpr int kMostTilesEach = 32;
 constexpr int kRingBytes = 96 << 10;
-// Keeps offsets within a tile in an int.
-constexpr int64_t kMostStride = 1 << 22;
-
-// A tile's part of A or B, as lines x k.
-struct Side {
-  const uint16_t* data;
-  int ld;
-  int16_t lines;
-  bool along_k;
-  bool aligned;
-};
-
-struct alignas(16) Tile {
-  Side sides[2];
-  const void* c;
-  void* d;
-  int d_ld;
-  int k;  // 0 for the end of a block's tiles.
-  bool d_aligned;
-};
 static_assert(sizeof(Tile) * (kMostSide / kTile) * (kMostSide / kTile) <=
               WorkList::kMostBytesPerEntry);
 
@@ -148,14 +129,16 @@ __device__ __forceinline__ void StoreTile(const Tile& tile, float alpha, float b
     if (top >= m) break;
     const int row = top + threadIdx.x % 32 / 4;
     const int cols = row < m ? n : 0;
-    Raw* d = static_cast<Raw*>(tile.d) + row * tile.d_ld;
+    Raw* d = reinterpret_cast<Raw*>(tile.d) + row * tile.d_ld;
     auto col_of = [&](int e) { return col + e / 2 * 8 + e % 2; };
     float values[8];
 #pragma unroll
-    for (int e = 0; e < 8; ++e)
-      values[e] = Weighted(alpha, sums.values[band / 2][e / 2][band % 2 * 2 + e % 2]);
+    for (int e = 0; e < 8; ++e) {
+      values[e] =
+          Weighted(alpha, tile.multiplier * sums.values[band / 2][e / 2][band % 2 * 2 + e % 2]);
+    }
     if (tile.c) {
-      const Raw* c = static_cast<const Raw*>(tile.c) + row * tile.d_ld;
+      const Raw* c = reinterpret_cast<const Raw*>(tile.c) + row * tile.d_ld;
 #pragma unroll
       for (int e = 0; e < 8; ++e) {
         if (col_of(e) < cols) values[e] += Weighted(beta, Decode<float, kResult>(c[col_of(e)]));
@@ -243,41 +226,16 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   }
 }
 
-// Whether the rows of a matrix are contiguous and close enough together.
-bool HasPlainRows(const Tensor& tensor) {
-  return (tensor.cols == 1 || tensor.col_stride == 1) &&
-         (tensor.rows == 1 || tensor.row_stride <= kMostStride);
-}
-bool HasPlainLines(const Tensor& tensor) {
-  return HasPlainRows(tensor) || HasPlainRows(Transposed(tensor));
-}
-int LdOf(const Tensor& rows) { return rows.rows > 1 ? static_cast<int>(rows.row_stride) : 0; }
-
 // The lines of each tile, when `lines` are cut evenly into as few tiles as can be.
 int64_t EvenCut(int64_t lines) { return RoundUp(CeilDiv(lines, CeilDiv(lines, kTile)), 16); }
 
-Side SideOf(const Tensor& lines_by_k, int64_t first, int64_t cut) {
-  const bool along_k = HasPlainRows(lines_by_k);
-  const Tensor stored = along_k ? lines_by_k : Transposed(lines_by_k);
-  return {static_cast<const uint16_t*>(stored.data) + lines_by_k.Index(0, first, 0), LdOf(stored),
-          static_cast<int16_t>(std::min(cut, lines_by_k.rows - first)), along_k,
-          HasAlignedRows(stored)};
-}
-
 void AppendTiles(const ops::Product<Tensor>& product, WorkList& list) {
-  const Tensor& c = product.results.c;
-  const Tensor& d = product.results.d;
-  const int64_t down = EvenCut(d.rows), across = EvenCut(d.cols);
-  for (int64_t i = 0; i < d.rows; i += down) {
-    for (int64_t j = 0; j < d.cols; j += across) {
-      const int64_t offset = BytesOf(d.type, d.Index(0, i, j));
-      const Tile tile = {
-          {SideOf(product.a.elements, i, down), SideOf(Transposed(product.b.elements), j, across)},
-          c ? static_cast<const char*>(c.data) + offset : nullptr,
-          static_cast<char*>(d.data) + offset,
-          LdOf(d),
-          static_cast<int>(product.k()),
-          HasAlignedRows(d) && d.cols % 8 == 0};
+  const Tile corner = CornerOf(product);
+  const int64_t m = product.m(), n = product.n();
+  const int64_t down = EvenCut(m), across = EvenCut(n);
+  for (int64_t i = 0; i < m; i += down) {
+    for (int64_t j = 0; j < n; j += across) {
+      const Tile tile = corner.Part(i, std::min(down, m - i), j, std::min(across, n - j));
       const auto bytes = std::as_bytes(std::span(&tile, 1));
       list.table.insert(list.table.end(), bytes.begin(), bytes.end());
       ++list.blocks;

@@ -281,6 +281,51 @@ TEST_F(HopperTest, LeavesSkippedGroupsAlone) {
   mirror.ExpectSame();
 }
 
+// Uploads the mirror first.
+void LaunchMixed(Mirror& mirror, const Mixture& twin) {
+  ASSERT_TRUE(MixedGemmTakes(twin.rows, twin.experts));
+  const WorkList list = PackMixedGemm(twin.rows, twin.experts);
+  const void* table = mirror.Table(list.table);
+  const Workspace tiles(MixedGemmWorkspaceBytes(twin.rows));
+  mirror.Upload();
+  GEMMD_EXPECT_CUDA(MixedGemm(twin.rows, list, table, tiles.get(), nullptr));
+}
+
+TEST_F(KernelTest, MultipliesGroupsOnAnyTensorCores) {
+  const struct {
+    std::vector<int64_t> sizes;
+    int64_t n;
+    int64_t k;
+  } layers[] = {{{0}, 8, 16},
+                {{0, 3, 125, 0, 0, 257, 1, 128, 0}, 136, 208},
+                {{127, 2, 130}, 131, 67},
+                {std::vector<int64_t>(70, 2), 520, 1}};
+  for (const auto& [type, result] : {std::pair(kBF16, kBF16), std::pair(kF16, kF32)}) {
+    for (const auto& [sizes, n, k] : layers) {
+      for (int variant = 0; variant < 8 && !HasFailure(); ++variant) {
+        SCOPED_TRACE(Describe({std::ssize(sizes), n, k}, type, variant));
+        Mirror mirror;
+        Mixture mixture(mirror, sizes, n, k, type, result, variant);
+        for (auto& [b] : mixture.experts) {
+          if (variant & 4)
+            b.multiplier = mirror.Input(Layout::RowMajor(kF32, 1, 1, b.elements.batch));
+        }
+        LaunchMixed(mirror, mixture.Map(mirror));
+        cpu::Multiply(mixture.rows, mixture.experts);
+        mirror.ExpectSame();
+      }
+    }
+  }
+}
+
+TEST_F(KernelTest, LeavesSkippedGroupsAloneOnAnyTensorCores) {
+  Mirror mirror;
+  Mixture mixture(mirror, {5, 9}, 16, 16, kBF16, kBF16, 0);
+  mixture.rows.skip = mirror.Input(Layout::RowMajor(kI64, 1, 1));
+  LaunchMixed(mirror, mixture.Map(mirror));
+  mirror.ExpectSame();
+}
+
 TEST_F(KernelTest, MultipliesGroupsOfAnyType) {
   for (const auto& [type, result] :
        {std::pair(kF64, kF64), std::pair(kI8, kI32), std::pair(kF8E4M3, kF32)}) {

@@ -47,7 +47,7 @@ CudaExecutable::CudaExecutable(Dataflow planned, std::vector<Launch> launches, c
     const int64_t table = TableEntries(step.op, launches_[i]) *
                           static_cast<int64_t>(kernels::WorkList::kMostBytesPerEntry);
     table_bytes_ += table;
-    workspace_bytes_ = std::max({workspace_bytes_, table, launches_[i].workspace_bytes});
+    workspace_bytes_ = std::max(workspace_bytes_, table + launches_[i].workspace_bytes);
   }
 }
 

@@ -1,11 +1,12 @@
-// Thousands of small 16-bit products of any shapes in one persistent launch, on tensor cores. See
-// work_list.h for what all launches have in common.
+// Many 16-bit products of any shapes in one persistent launch, on the tensor cores of any GPU: a
+// list of small ones, or groups of rows. See work_list.h for what all launches have in common.
 #pragma once
 
 #include <span>
 
 #include <cuda_runtime_api.h>
 
+#include "gemmd/group_ops.h"
 #include "gemmd/kernels/work_list.h"
 #include "gemmd/ops.h"
 
@@ -20,5 +21,17 @@ bool MixedGemmTakes(const ops::Arithmetic<Tensor>& arithmetic, const ops::Produc
 WorkList PackMixedGemm(std::span<const ops::Product<Tensor>> products);
 cudaError_t MixedGemm(const ops::Arithmetic<Tensor>& arithmetic, DataType operands, DataType result,
                       const WorkList& list, const void* device_table, cudaStream_t stream);
+
+// True for groups of those types, of any size and alignment, if A and D are row-major. B may have a
+// multiplier. The sizes of the groups are read on the device.
+bool MixedGemmTakes(const ops::GroupedRows<Tensor>& rows,
+                    std::span<const ops::Experts<Tensor>> experts);
+
+// The workspace is aligned to 16 bytes.
+int64_t MixedGemmWorkspaceBytes(const ops::GroupedRows<Tensor>& rows);
+WorkList PackMixedGemm(const ops::GroupedRows<Tensor>& rows,
+                       std::span<const ops::Experts<Tensor>> experts);
+cudaError_t MixedGemm(const ops::GroupedRows<Tensor>& rows, const WorkList& list,
+                      const void* device_table, void* workspace, cudaStream_t stream);
 
 }  // namespace gemmd::kernels

@@ -1,24 +1,35 @@
 // Plans a GroupedGemm: Hopper's kernel if it takes the operands; else, with the sizes known here, a
-// list of ordinary products; else that kernel on operands that are first decoded or realigned; else
-// the general kernel.
+// list of ordinary products; else the mixed kernel; else one of those kernels on operands that are
+// first decoded or realigned; else the general kernel.
 #include <algorithm>
 
 #include "gemmd/kernels/grouped_gemm.h"
+#include "gemmd/kernels/mixed_gemm.h"
 #include "server/backend/cuda/plan/lt_method.h"
 #include "server/backend/cuda/plan/plan_builder.h"
 
 namespace gemmd::server {
 namespace {
 
-bool TakenAsItIs(const GroupedGemm& gemm) {
+std::vector<ops::Experts<Tensor>> UnplacedExperts(const GroupedGemm& gemm) {
   std::vector<ops::Experts<Tensor>> experts;
   experts.reserve(gemm.experts.size());
   for (const auto& some : gemm.experts) experts.push_back(some.Map(Unplaced));
-  return kernels::GroupedGemmTakes(gemm.rows.Map(Unplaced), experts);
+  return experts;
+}
+
+bool PlanMixed(PlanBuilder& plan, const GroupedGemm& gemm) {
+  const ops::GroupedRows<Tensor> rows = gemm.rows.Map(Unplaced);
+  if (!kernels::MixedGemmTakes(rows, UnplacedExperts(gemm))) return false;
+  plan.Emit(gemm, {.kernel = Launch::Kernel::kMixed,
+                   .workspace_bytes = kernels::MixedGemmWorkspaceBytes(rows)});
+  return true;
 }
 
 bool PlanOnHopper(PlanBuilder& plan, GroupedGemm gemm) {
-  if (plan.gpu().capability != 90 || !TakenAsItIs(gemm)) return false;
+  if (plan.gpu().capability != 90 ||
+      !kernels::GroupedGemmTakes(gemm.rows.Map(Unplaced), UnplacedExperts(gemm)))
+    return false;
   // The kernel reads one scale from each of many rows at a time.
   Operand& a = gemm.rows.a;
   if (a.recipe == Recipe::kBlock1d && a.scales.row_stride > 1) {
@@ -61,7 +72,8 @@ bool PlanDecoded(PlanBuilder& plan, GroupedGemm gemm) {
   a = InAlignedRows(plan, a, type);
   for (auto& some : gemm.experts)
     some.b = Transposed(InAlignedRows(plan, Transposed(some.b), type));
-  if (plan.BytesSince(mark) <= kMostScratchBytes && PlanOnHopper(plan, std::move(gemm)))
+  if (plan.BytesSince(mark) <= kMostScratchBytes &&
+      (PlanOnHopper(plan, gemm) || PlanMixed(plan, gemm)))
     return true;
   plan.Rewind(mark);
   return false;
@@ -97,7 +109,8 @@ bool PlanAsList(PlanBuilder& plan, const GroupedGemm& gemm) {
 }  // namespace
 
 void PlanGroupedGemm(PlanBuilder& plan, const GroupedGemm& gemm) {
-  if (!PlanOnHopper(plan, gemm) && !PlanAsList(plan, gemm) && !PlanDecoded(plan, gemm))
+  if (!PlanOnHopper(plan, gemm) && !PlanAsList(plan, gemm) && !PlanMixed(plan, gemm) &&
+      !PlanDecoded(plan, gemm))
     plan.Emit(gemm);
 }
 

@@ -48,10 +48,8 @@ constexpr LibraryDefect kDefects[] = {
      }},
 
     // The kernels for misaligned operands, for vectors and for very long sums store the product,
-    // and
-    // apply the bias and the activation in a second pass. That rounds a 16-bit result twice. Seen
-    // on
-    // an H200, with sums from 247,104 terms; an epilogue of our own costs next to nothing there.
+    // and apply the bias and the activation in a second pass. That rounds a 16-bit result twice.
+    // Seen on an H200, with sums from 247,104 terms, where our own epilogue costs next to nothing.
     {"second_pass", 0, kEveryGpu, kNotFixed,
      [](const LtShape& s, const Algorithm&) {
        return (s.bias || s.activation != Activation::kNone) && BitsOf(s.d.data_type()) == 16 &&

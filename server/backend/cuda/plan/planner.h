@@ -26,7 +26,7 @@ struct Launch {
     kCublasLt,       // A Gemm of one product.
     kCublasBatched,  // A Gemm whose products are the members of `shape`.
     kTiny,           // A Gemm of one product, or of several that differ only in their places.
-    kMixed,          // A Gemm of any number of products.
+    kMixed,          // A Gemm of any number of products, or a GroupedGemm.
     kFewRows,        // A Gemm of one product.
     kSplit,          // A Gemm of one product.
     kGrouped,        // A GroupedGemm.

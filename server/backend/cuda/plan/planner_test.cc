@@ -28,8 +28,6 @@ struct Problem {
   Precision precision = Precision::kFull;
 };
 
-const GpuTraits kAmpere = {.capability = 80, .multiprocessors = 108};
-
 Operand Lines(Dataflow& flow, DataType type, Recipe recipe, int64_t lines, int64_t k,
               int64_t batch = 1) {
   Operand operand = {flow.AddTemporary(Layout::RowMajor(type, lines, k, batch)), recipe};
@@ -157,7 +155,12 @@ TEST(PlannerTest, GivesGroupsToTheFastestKernelThatTakesThem) {
   EXPECT_EQ(PlanOfGroups(kBF16, kF4E2M1, Recipe::kMxfp4, false), "convert grouped");
   EXPECT_EQ(PlanOfGroups(kF32, kF32, Recipe::kNone, true), "lt lt");
   EXPECT_EQ(PlanOfGroups(kF32, kF32, Recipe::kNone, false), "general");
-  EXPECT_EQ(PlanOfGroups(kBF16, kBF16, Recipe::kNone, false, kAmpere), "general");
+}
+
+TEST(PlannerTest, KeepsGroupsOnTensorCoresOutsideHopper) {
+  EXPECT_EQ(PlanOfGroups(kBF16, kBF16, Recipe::kNone, true, kAmpere), "lt lt");
+  EXPECT_EQ(PlanOfGroups(kBF16, kBF16, Recipe::kNone, false, kAmpere), "mixed");
+  EXPECT_EQ(PlanOfGroups(kBF16, kF4E2M1, Recipe::kMxfp4, false, kAmpere), "convert mixed");
 }
 
 TEST(PlannerTest, SendsALargeResultToSharedMemoryInPanels) {

@@ -177,17 +177,20 @@ absl::Status Launcher::EnqueueList(const Gemm& gemm, const Launch& launch) {
 absl::Status Launcher::EnqueueGrouped(const GroupedGemm& gemm, const Launch& launch) {
   const auto rows = gemm.rows.Map(placement_);
   const auto experts = Bind(gemm.experts, placement_);
-  kernels::WorkList list;
   if (launch.kernel == Kernel::kGrouped) {
+    kernels::WorkList list;
     ABSL_RETURN_IF_ERROR(
         CudaStatus(kernels::PackGroupedGemm(experts, list), "describing the experts"));
-  } else {
-    list = kernels::PackGeneralGemm(rows, experts);
+    ABSL_ASSIGN_OR_RETURN(std::byte* const table, UploadTable(list.table));
+    return Launched(kernels::GroupedGemm(rows, experts, table, stream_));
   }
+  const bool mixed = launch.kernel == Kernel::kMixed;
+  const kernels::WorkList list =
+      mixed ? kernels::PackMixedGemm(rows, experts) : kernels::PackGeneralGemm(rows, experts);
   ABSL_ASSIGN_OR_RETURN(std::byte* const table, UploadTable(list.table));
-  return Launched(launch.kernel == Kernel::kGrouped
-                      ? kernels::GroupedGemm(rows, experts, table, stream_)
-                      : kernels::GeneralGemm(rows, list, table, stream_));
+  if (!mixed) return Launched(kernels::GeneralGemm(rows, list, table, stream_));
+  std::byte* const beyond = workspace_ + experts.size() * kernels::WorkList::kMostBytesPerEntry;
+  return Launched(kernels::MixedGemm(rows, list, table, beyond, stream_));
 }
 
 absl::Status Launcher::EnqueueMoves(const MoveScales& list) {
