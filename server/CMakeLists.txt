@@ -113,7 +113,9 @@ gemmd_test(server_parts_test
 gemmd_test(server_calls_test
   SOURCES batching/merger_test.cc calls/request_log_test.cc decode/decode_test.cc
   LIBRARIES gemmd_calls gemmd_cpu)
+gemmd_unity(server_calls_test)
 gemmd_test(server_setup_test
   SOURCES auth/tokens_test.cc config_test.cc flag_reader_test.cc preload/shards_test.cc
     preload/weights_test.cc process/logging_test.cc
   LIBRARIES gemmd_server)
+gemmd_unity(server_setup_test)

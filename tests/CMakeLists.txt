@@ -16,6 +16,7 @@ add_library(gemmd_test_support STATIC
   reference/numbers.cc reference/product.cc reference/scales.cc
   support/any_op.cc support/client.cc support/gemm_case.cc support/grouped_case.cc
   support/random_cases.cc support/rehearsal.cc support/server_test.cc support/storage.cc)
+gemmd_unity(gemmd_test_support)
 # Quantizing is specified rounding by rounding, so the reference must not fuse any.
 target_compile_options(gemmd_test_support PRIVATE -ffp-contract=off)
 target_link_libraries(gemmd_test_support
@@ -31,6 +32,7 @@ gemmd_test(conformance_test
     conformance/quantized_gemm_test.cc conformance/reference_test.cc
     conformance/scale_functions_test.cc
   LIBRARIES gemmd_test_mutation gemmd_test_support nlohmann_json::nlohmann_json)
+gemmd_unity(conformance_test)
 
 find_package(OpenSSL 3 REQUIRED)
 gemmd_test(serving_test
@@ -40,6 +42,7 @@ gemmd_test(serving_test
     serving/names_test.cc serving/process_test.cc
     serving/shared_memory_test.cc serving/stream_test.cc serving/tenants_test.cc serving/tls_test.cc
   LIBRARIES gemmd_test_support nlohmann_json::nlohmann_json OpenSSL::Crypto)
+gemmd_unity(serving_test)
 
 # A server whose device fails on request.
 add_executable(gemmd-faulty faulty/main.cc)
@@ -55,13 +58,21 @@ gemmd_test(exactness_test
   LIBRARIES gemmd_cuda absl::check)
 target_compile_options(exactness_test PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--extended-lambda>)
 
-# The conformance suite through the GPU's planner, with the plans run on the CPU.
+# The conformance suite with Hopper's plans on the CPU, and with Ampere's on both backends.
 add_executable(gemmd-planned planned/main.cc)
 target_link_libraries(gemmd-planned PRIVATE gemmd_server gemmd_cpu gemmd_planner)
 add_test(NAME conformance_test.planned COMMAND conformance_test --gtest_filter=*cpu*
   WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 set_tests_properties(conformance_test.planned PROPERTIES
   ENVIRONMENT GEMMD_TEST_SERVER=$<TARGET_FILE:gemmd-planned>)
+
+add_executable(gemmd-as-ampere planned/ampere_main.cc)
+target_link_libraries(gemmd-as-ampere PRIVATE gemmd_server gemmd_cpu gemmd_cuda)
+install(TARGETS gemmd-as-ampere RUNTIME DESTINATION bin COMPONENT kit EXCLUDE_FROM_ALL)
+add_test(NAME conformance_test.ampere COMMAND conformance_test
+  WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+set_tests_properties(conformance_test.ampere PROPERTIES
+  ENVIRONMENT GEMMD_TEST_SERVER=$<TARGET_FILE:gemmd-as-ampere>)
 
 # And with its programs in the cache, and prepared.
 foreach(path REHEARSALS PREPARED)

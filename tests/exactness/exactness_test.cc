@@ -242,6 +242,14 @@ TEST_F(ExactnessTest, EveryPlanGivesTheExactAnswer) {
     ADD_FAILURE() << report;
 }
 
+TEST_F(ExactnessTest, EveryPlanForAmpereGivesTheExactAnswer) {
+  server::GpuTraits traits = gpu().traits;
+  traits.capability = 80;
+  for (const std::string& report :
+       Sweep(traits, Setting("GEMMD_SWEEP_SHAPES", 3000), kMostReports).wrong)
+    ADD_FAILURE() << report;
+}
+
 TEST_F(ExactnessTest, FindsDroppedTermsWhenTheirDefectIsLeftOutOfTheTable) {
   server::GpuTraits traits = gpu().traits;
   if (std::erase_if(traits.defects, [](auto* defect) { return defect->name == "uneven_split"; }) ==

@@ -6,6 +6,7 @@
 namespace gemmd::server {
 
 inline const GpuTraits kHopper = {90, 132, DefectsOf(90, 130100)};
+inline const GpuTraits kAmpere = {80, 108, DefectsOf(80, 130100)};
 
 class PickyOracle final : public LtOracle {
  public:

@@ -25,7 +25,14 @@ class PinnedPages final : public Memory {
 
 class CudaBackend final : public Backend {
  public:
-  absl::Status Initialize(int device) { return OpenGpu(device, gpu_); }
+  absl::Status Initialize(int device, std::optional<int> capability) {
+    ABSL_RETURN_IF_ERROR(OpenGpu(device, gpu_));
+    if (capability) {  // The library's defects stay those of the real GPU.
+      gpu_.traits.capability = *capability;
+      gpu_.info.compute_capability = absl::StrCat(*capability / 10, ".", *capability % 10);
+    }
+    return absl::OkStatus();
+  }
 
   void SetLimits(const Limits& limits) override {
     gpu_.graphs.SetLimits(limits.max_tenant_graphs, limits.max_tenant_graph_bytes);
@@ -74,9 +81,9 @@ class CudaBackend final : public Backend {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Backend>> NewCudaBackend(int device) {
+absl::StatusOr<std::unique_ptr<Backend>> NewCudaBackend(int device, std::optional<int> capability) {
   auto backend = std::make_unique<CudaBackend>();
-  ABSL_RETURN_IF_ERROR(backend->Initialize(device));
+  ABSL_RETURN_IF_ERROR(backend->Initialize(device, capability));
   return backend;
 }
 

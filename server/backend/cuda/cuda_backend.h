@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include <absl/status/statusor.h>
 
@@ -10,7 +11,9 @@
 namespace gemmd::server {
 
 // NOT_FOUND if the host has no driver or no GPU at all. Call it before any thread starts: it sets
-// environment variables that CUDA and cuBLAS read.
-absl::StatusOr<std::unique_ptr<Backend>> NewCudaBackend(int device);
+// environment variables that CUDA and cuBLAS read. Tests give a `capability`, such as 80, to run
+// the plans of an older GPU.
+absl::StatusOr<std::unique_ptr<Backend>> NewCudaBackend(int device,
+                                                        std::optional<int> capability = {});
 
 }  // namespace gemmd::server
