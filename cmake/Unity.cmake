@@ -4,6 +4,9 @@
 option(GEMMD_UNITY "Compile each library as one file; OFF rebuilds less after a small edit" ON)
 
 function(gemmd_unity target)
+  if(NOT TARGET ${target})  # A test, in a build without them.
+    return()
+  endif()
   set_target_properties(${target} PROPERTIES
     UNITY_BUILD ${GEMMD_UNITY} UNITY_BUILD_BATCH_SIZE 0 UNITY_BUILD_RELOCATABLE ON)
   # GCC takes every included file for a header.

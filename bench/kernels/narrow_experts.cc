@@ -47,7 +47,7 @@ void CheckLastPick(Workbench& bench, const server::GroupedGemm& gemm, int64_t ex
        {.d = Slice(d, last, {0, d.cols})}});
 }
 
-Measured Measure(Draw& draw, int number) {
+Measured MeasureLayer(Draw& draw, int number) {
   const Recipe recipe = std::array{Recipe::kBlock2d, Recipe::kMxfp4, Recipe::kNvfp4}[number % 3];
   const int64_t count = draw.Count(1, 256);
   const int64_t groups = draw.Count(8, 128);
@@ -76,7 +76,7 @@ Measured Measure(Draw& draw, int number) {
 }  // namespace
 
 std::vector<Case> NarrowExpertCases() {
-  return {FamilyCase("kernel/experts_narrow", "gemmd on BF16 experts", 1.2, Measure)};
+  return {FamilyCase("kernel/experts_narrow", "gemmd on BF16 experts", 1.2, MeasureLayer)};
 }
 
 }  // namespace gemmd::bench

@@ -64,7 +64,7 @@ void CheckLastQuery(Workbench& bench, const View& queries, const View& table, co
   }
 }
 
-Measured Measure(Draw& draw, int number) {
+Measured MeasureSearch(Draw& draw, int number) {
   const DataType type = draw.OneOf({kBF16, kF16, kF32});
   const int64_t count = draw.Count(1, 1024);
   const int64_t k = draw.Count(1, 1024);
@@ -104,7 +104,7 @@ Measured Measure(Draw& draw, int number) {
 }  // namespace
 
 std::vector<Case> SearchCases() {
-  return {FamilyCase("kernel/search", "cuBLASLt, the product alone", 0.65, Measure)};
+  return {FamilyCase("kernel/search", "cuBLASLt, the product alone", 0.65, MeasureSearch)};
 }
 
 }  // namespace gemmd::bench

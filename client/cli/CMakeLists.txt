@@ -1,4 +1,5 @@
 add_executable(gemmctl arrays.cc buffers.cc compute.cc info.cc load.cc main.cc session.cc text.cc)
+gemmd_unity(gemmctl)
 target_compile_definitions(gemmctl PRIVATE GEMMD_VERSION="${PROJECT_VERSION}")
 # Nothing here is hot, and CLI11 and JSON are slow to optimize.
 target_compile_options(gemmctl PRIVATE -Og)

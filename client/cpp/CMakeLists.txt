@@ -14,6 +14,7 @@ add_library(gemmd_client SHARED
   transport/connection.cc transport/credentials.cc transport/packing.cc transport/retry.cc
   transport/shared_memory.cc transport/stream.cc transport/thread_pool.cc transport/transfer.cc
   wire/decode.cc wire/encode.cc wire/mirrors.cc wire/ops.cc wire/signature.cc)
+gemmd_unity(gemmd_client)
 add_library(gemmd::client ALIAS gemmd_client)
 set_target_properties(gemmd_client PROPERTIES
   EXPORT_NAME client
@@ -41,5 +42,4 @@ file(READ ${service_proto} service)
 string(REGEX MATCH "message Limits {[^}]*}" limits "${service}")
 string(REGEX MATCHALL "\n  [a-z][^\n=]* = [0-9]+" limits_fields "${limits}")
 list(LENGTH limits_fields limits_count)
-set_source_files_properties(wire/mirrors.cc PROPERTIES
-  COMPILE_DEFINITIONS GEMMD_LIMITS_FIELDS=${limits_count})
+target_compile_definitions(gemmd_client PRIVATE GEMMD_LIMITS_FIELDS=${limits_count})

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <format>
 
+#include "client/cpp/refuse.h"
 #include "gemmd/error.h"
 #include "gemmd/matrix.h"
 #include "gemmd/output.h"
@@ -10,10 +11,6 @@ namespace gemmd {
 namespace {
 
 constexpr double kMostElements = 0x1p56;
-
-[[noreturn]] void Refuse(const std::string& message) {
-  throw Error(ErrorCode::kInvalidArgument, message, ErrorReason::kInvalidField);
-}
 
 // Makes one axis of a window, `start` and `extent`, relative to the matrix that `outer` cuts.
 void Nest(int64_t outer_start, std::optional<int64_t> outer_extent, int64_t& start,

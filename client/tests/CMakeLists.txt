@@ -14,4 +14,5 @@ gemmd_test(client_test
     replicas_test.cc security_test.cc server_info_test.cc
   LIBRARIES gemmd_client_addresses gemmd_files gemmd_load gemmd_proto gemmd_test_server
     nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+gemmd_unity(client_test)
 add_dependencies(client_test gemmctl gemmd_blas gemmd-blas-program)

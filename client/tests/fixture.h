@@ -17,6 +17,8 @@
 
 namespace gemmd::test {
 
+inline constexpr const char* kSmallMessages = "--max_message_bytes=65536";
+
 // The parameter is the backend. Without a GPU, "cuda" tests are skipped, unless GEMMD_REQUIRE_GPU
 // is 1.
 class WithServer : public testing::TestWithParam<std::string> {

@@ -20,7 +20,6 @@ using testing::HasSubstr;
 using testing::Not;
 
 // Matrices over 16 KiB are then large.
-constexpr const char* kSmallMessages = "--max_message_bytes=65536";
 
 Matrix Filled(int64_t rows, int64_t cols, float value) {
   return Matrix::Own(rows, cols, std::vector<float>(rows * cols, value));

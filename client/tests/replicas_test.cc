@@ -33,7 +33,6 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 
 // Matrices over 16 KiB are then large.
-constexpr const char* kSmallMessages = "--max_message_bytes=65536";
 
 double Served(const ServerProcess& server, const std::string& rpc) {
   return server.Metric("gemmd_requests_total", {"rpc=\"" + rpc + "\"", "code=\"OK\""}).value();

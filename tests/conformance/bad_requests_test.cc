@@ -13,7 +13,6 @@ struct BadOp {
 };
 
 constexpr v1::ErrorReason kOutOfBounds = v1::ERROR_REASON_OUT_OF_BOUNDS;
-constexpr v1::ErrorReason kNotFound = v1::ERROR_REASON_BUFFER_NOT_FOUND;
 
 class BadRequestTest : public ServerTest {
  protected:

@@ -7,11 +7,10 @@
 namespace gemmd::test {
 namespace {
 
-constexpr Axis kAxes[] = {kRows, kColumns};
 constexpr Type kIndexTypes[] = {kI8, kI16, kI32, kI64, kU8};
 constexpr Type kElementTypes[] = {kF64, kF32, kF16,  kBf16, kE4m3, kI8,
                                   kI64, kU8,  kBool, kC64,  kC128};
-constexpr int64_t kLong = 100'003;
+constexpr int64_t kManyIndices = 100'003;
 
 class IndexingTest : public OpTest {
  protected:
@@ -129,10 +128,11 @@ TEST_P(IndexingTest, TakesLongThinAndEmptyMatrices) {
     const auto shape = [&](int64_t along, int64_t across) {
       return WithLength({across, across}, axis, along);
     };
-    CheckBoth(Draw(kF32, shape(3, 2)), Indices(kI32, shape(kLong, 1), 3), axis);
-    CheckBoth(Draw(kI8, shape(kLong, 1)), Indices(kI64, shape(kLong, 1), kLong), axis);
-    CheckBoth(Draw(kI16, shape(2, kLong)), Indices(kU8, shape(1, axis == kRows ? 1 : kLong), 2),
-              axis);
+    CheckBoth(Draw(kF32, shape(3, 2)), Indices(kI32, shape(kManyIndices, 1), 3), axis);
+    CheckBoth(Draw(kI8, shape(kManyIndices, 1)),
+              Indices(kI64, shape(kManyIndices, 1), kManyIndices), axis);
+    CheckBoth(Draw(kI16, shape(2, kManyIndices)),
+              Indices(kU8, shape(1, axis == kRows ? 1 : kManyIndices), 2), axis);
     CheckBoth(Draw(kBf16, shape(40, 256)), Indices(kI64, shape(70, 1), 40), axis);
     CheckBoth(Draw(kF32, shape(3, 2)), Indices(kI32, shape(0, 1), 3), axis);
     CheckBoth(Draw(kF32, shape(0, 2)), Indices(kI32, shape(0, 2), 1), axis);
@@ -298,7 +298,7 @@ TEST_P(ConcatenateTest, JoinsOneManyLongAndEmptyInputs) {
   for (const Axis axis : kAxes) {
     for (const auto& [count, shape] : {std::pair(1, Shape{3, 4}),
                                        {700, {1, 2, 2}},
-                                       {2, {1, kLong}},
+                                       {2, {1, kManyIndices}},
                                        {2, {0, 0}},
                                        {2, {0, 3}},
                                        {2, {2, 3, 0}}}) {

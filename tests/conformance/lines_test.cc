@@ -8,7 +8,6 @@ namespace {
 using enum v1::Reduction;
 using enum v1::Normalization;
 
-constexpr Axis kAxes[] = {kRows, kColumns};
 constexpr v1::Reduction kReductions[] = {
     REDUCTION_SUM,     REDUCTION_MEAN,    REDUCTION_PRODUCT,    REDUCTION_SUM_OF_SQUARES,
     REDUCTION_MAXIMUM, REDUCTION_MINIMUM, REDUCTION_ARGMAX,     REDUCTION_ARGMIN,

@@ -12,6 +12,7 @@ namespace gemmd::test {
 using Axis = v1::Axis;
 inline constexpr Axis kRows = v1::AXIS_ROWS;
 inline constexpr Axis kColumns = v1::AXIS_COLUMNS;
+inline constexpr Axis kAxes[] = {kRows, kColumns};
 
 // The extent or the index that `axis` stands for.
 inline int64_t& Along(Axis axis, Shape& shape) { return axis == kRows ? shape.rows : shape.cols; }

@@ -13,8 +13,6 @@ namespace {
 using testing::ElementsAre;
 using testing::ElementsAreArray;
 
-constexpr v1::ErrorReason kInvalid = v1::ERROR_REASON_INVALID_FIELD;
-constexpr v1::ErrorReason kNotFound = v1::ERROR_REASON_BUFFER_NOT_FOUND;
 constexpr v1::ErrorReason kOutOfBounds = v1::ERROR_REASON_OUT_OF_BOUNDS;
 
 class BufferTest : public ServerTest {

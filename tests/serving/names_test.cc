@@ -12,7 +12,6 @@ using testing::ElementsAre;
 using testing::UnorderedElementsAre;
 
 constexpr v1::ErrorReason kSealed = v1::ERROR_REASON_BUFFER_SEALED;
-constexpr v1::ErrorReason kNotFound = v1::ERROR_REASON_BUFFER_NOT_FOUND;
 
 v1::PublishBuffersRequest Publishing(const std::string& id, const std::string& name,
                                      std::string_view settings) {

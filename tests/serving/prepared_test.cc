@@ -11,7 +11,6 @@ namespace {
 
 using testing::ElementsAre;
 
-constexpr v1::ErrorReason kInvalid = v1::ERROR_REASON_INVALID_FIELD;
 constexpr v1::ErrorReason kUnknown = v1::ERROR_REASON_PROGRAM_NOT_FOUND;
 // Enough runs for a GPU to replay the last from a graph.
 constexpr int kHot = 12;

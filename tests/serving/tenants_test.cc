@@ -13,7 +13,6 @@ using testing::HasSubstr;
 using testing::Not;
 
 constexpr v1::ErrorReason kBadCredentials = v1::ERROR_REASON_BAD_CREDENTIALS;
-constexpr v1::ErrorReason kNotFound = v1::ERROR_REASON_BUFFER_NOT_FOUND;
 constexpr v1::ErrorReason kOutOfMemory = v1::ERROR_REASON_OUT_OF_MEMORY;
 
 GEMMD_SERVER_SUITE(TenantsTest);

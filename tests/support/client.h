@@ -16,6 +16,9 @@
 
 namespace gemmd::test {
 
+inline constexpr v1::ErrorReason kInvalid = v1::ERROR_REASON_INVALID_FIELD;
+inline constexpr v1::ErrorReason kNotFound = v1::ERROR_REASON_BUFFER_NOT_FOUND;
+
 // How a call ended.
 struct Outcome {
   absl::StatusCode code = absl::StatusCode::kOk;

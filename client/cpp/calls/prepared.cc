@@ -6,6 +6,7 @@
 #include <tuple>
 #include <utility>
 
+#include "client/cpp/refuse.h"
 #include "client/cpp/replicas/staging.h"
 #include "client/cpp/wire/decode.h"
 #include "client/cpp/wire/signature.h"
@@ -18,10 +19,6 @@ void DropRepeats(BufferRefs& buffers) {
   const auto key = [](const BufferRef* buffer) { return std::tie(buffer->id, buffer->name); };
   std::ranges::sort(buffers, {}, key);
   buffers.erase(std::ranges::unique(buffers, {}, key).begin(), buffers.end());
-}
-
-[[noreturn]] void Refuse(const std::string& message) {
-  throw Error(ErrorCode::kInvalidArgument, message, ErrorReason::kInvalidField);
 }
 
 }  // namespace

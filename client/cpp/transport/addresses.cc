@@ -16,6 +16,7 @@
 #include <absl/strings/str_split.h>
 #include <absl/strings/strip.h>
 
+#include "client/cpp/refuse.h"
 #include "gemmd/error.h"
 
 namespace gemmd::client {
@@ -53,10 +54,6 @@ bool IsPort(std::string_view text) {
   int port = 0;
   return std::ranges::all_of(text, absl::ascii_isdigit) && absl::SimpleAtoi(text, &port) &&
          port >= 1 && port <= 65535;
-}
-
-[[noreturn]] void Refuse(const std::string& message) {
-  throw Error(ErrorCode::kInvalidArgument, message, ErrorReason::kInvalidField);
 }
 
 // gRPC would look a malformed address up as a name, and report only that this failed.

@@ -16,6 +16,7 @@
 #include <grpcpp/security/tls_certificate_provider.h>
 #include <grpcpp/security/tls_credentials_options.h>
 
+#include "client/cpp/refuse.h"
 #include "gemmd/error.h"
 
 namespace gemmd::client {
@@ -25,10 +26,6 @@ using grpc::experimental::FileWatcherCertificateProvider;
 
 constexpr unsigned kReloadSeconds = 1;
 constexpr size_t kMostTokenFileBytes = 16 << 10;
-
-[[noreturn]] void Refuse(const std::string& message) {
-  throw Error(ErrorCode::kInvalidArgument, message, ErrorReason::kInvalidField);
-}
 
 std::string OrEnvironment(const std::string& given, const char* variable) {
   const char* value = std::getenv(variable);

@@ -6,14 +6,11 @@
 #include <utility>
 #include <vector>
 
+#include "client/cpp/refuse.h"
 #include "client/cpp/wire/ops.h"
 
 namespace gemmd::client {
 namespace {
-
-[[noreturn]] void Refuse(const std::string& message) {
-  throw Error(ErrorCode::kInvalidArgument, message, ErrorReason::kInvalidField);
-}
 
 // The matrix under the view.
 const Matrix& Beneath(const ViewRef& viewed) {
