@@ -74,6 +74,7 @@ TEST(ArenaTest, SharesSpaceOnlyBetweenTemporariesThatNeverMeet) {
   }
   for (const int kept : {0, 50}) last_use[kept] = kSteps;
   flow.slots[0].input = flow.slots[50].result = 0;
+  flow.results = 1;
 
   Arena arena(flow);
   EXPECT_LE(arena.bytes(), 12 * 3072);

@@ -127,17 +127,18 @@ TEST_P(GroupedGemmTest, RoutesThroughTensorCoreTiles) {
 
 TEST_P(GroupedGemmTest, TakesEveryRecipeInEveryForm) {
   for (const Recipe recipe : kRecipes) {
-    for (int form = 0; form < 8; ++form) {
+    for (int form = 0; form < 16; ++form) {
       const Type type = DefaultElementType(recipe);
+      const int64_t n = form < 8 ? 6 : 8;  // Some kernels need aligned rows of results.
       // Rows on both sides of a block's edge, and groups that start inside one.
-      GroupedCase gemm = form % 4 == 0 ? BySizes(6, 150, {type, type, kF32}, {3, 0, 130, 1})
-                                       : Routed(6, 150, {type, type, kF32}, {3, 134, 2});
+      GroupedCase gemm = form % 4 == 0 ? BySizes(n, 150, {type, type, kF32}, {3, 0, 130, 1})
+                                       : Routed(n, 150, {type, type, kF32}, {3, 134, 2});
       for (OperandCase* operand : {&gemm.a, &gemm.b}) {
         operand->recipe = recipe;
         operand->columnwise = (form & 2) != 0;
         operand->transpose = (form & 1) != 0 ? v1::TRANSPOSE_TRANSPOSE : v1::TRANSPOSE_NONE;
         operand->storage.column_major = Between(0, 3, rng_) == 0;
-        operand->scales = CanSwizzle(recipe) && form > 3
+        operand->scales = CanSwizzle(recipe) && (form & 4) != 0
                               ? ScaleForm::kSwizzled
                               : static_cast<ScaleForm>(Between(0, 3, rng_));
       }

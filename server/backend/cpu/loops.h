@@ -30,11 +30,12 @@ void WithRawType(DataType type, F&& f) {
   f.template operator()<RawOf<128>>();
 }
 
-// For a quantized matrix, element * scale * multiplier in F32.
+// element * scale * multiplier, in F32 if the matrix has either of those.
 template <typename Acc>
 Acc LoadValue(const ScaledTensor& matrix, int64_t b, int64_t i, int64_t j) {
-  if (!matrix.quantized()) return Load<Acc>(matrix.elements, b, i, j);
-  return FromReal<Acc>(Dequantized(matrix, b, i, j));
+  if (matrix.quantized()) return FromReal<Acc>(Dequantized(matrix, b, i, j));
+  if (!matrix.multiplier) return Load<Acc>(matrix.elements, b, i, j);
+  return FromReal<Acc>(Load<float>(matrix.elements, b, i, j) * MultiplierOf(matrix, b));
 }
 
 }  // namespace gemmd::server::cpu

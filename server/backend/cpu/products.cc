@@ -32,8 +32,9 @@ class Panel {
                                                   ? std::pair(source.row_stride, source.col_stride)
                                                   : std::pair(source.col_stride, source.row_stride);
     ld = outer.count > 1 ? outer_stride : inner.count;
-    if (source.type == accumulator && !conjugate && (inner_stride == 1 || inner.count == 1) &&
-        ld >= inner.count && ld <= std::numeric_limits<blasint>::max() &&
+    if (source.type == accumulator && !matrix.multiplier && !conjugate &&
+        (inner_stride == 1 || inner.count == 1) && ld >= inner.count &&
+        ld <= std::numeric_limits<blasint>::max() &&
         reinterpret_cast<uintptr_t>(source.data) % alignof(Acc) == 0) {
       data = static_cast<const Acc*>(source.data) + source.Index(b, rows.first, cols.first);
       return;
