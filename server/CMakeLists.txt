@@ -80,8 +80,8 @@ gemmd_layer(gemmd_buffers buffers/
   USES gemmd_program absl::btree absl::check absl::clock_interface absl::flat_hash_map
     absl::synchronization)
 gemmd_layer(gemmd_cpu backend/cpu/
-  SOURCES cpu_backend.cc host_memory.cc indexing_ops.cc matrix_ops.cc products.cc routing_ops.cc
-    row_ops.cc scale_ops.cc
+  SOURCES cpu_backend.cc helper_threads.cc host_memory.cc indexing_ops.cc matrix_ops.cc products.cc
+    routing_ops.cc row_ops.cc scale_ops.cc
   USES gemmd_program gemmd_cuda_headers ${OpenBLAS_LIBRARIES})
 target_include_directories(gemmd_cpu SYSTEM PRIVATE ${OpenBLAS_INCLUDE_DIRS})
 gemmd_layer(gemmd_cuda backend/cuda/

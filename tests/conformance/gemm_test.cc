@@ -127,6 +127,18 @@ TEST_P(GemmTest, ScalesAndAddsC) {
   }
 }
 
+TEST_P(GemmTest, FinishesEveryTileOfALargeBatch) {
+  for (const Types types : {Types{kF32, kF32, kF32}, Types{kBf16, kBf16, kBf16}}) {
+    GemmCase gemm = Plain({515, 1030, 9}, types);
+    gemm.batch = 2;
+    gemm.alpha = 2;
+    gemm.beta = -1;
+    gemm.c = {types.d, {.column_major = true}};
+    gemm.bias = types.d == kF32 ? Bias::kPerRow : Bias::kPerColumn;
+    Check(gemm);
+  }
+}
+
 TEST_P(GemmTest, TakesCAndBiasOfAnotherTypeThanD) {
   for (const Size size : {kRagged, kLargeAligned}) {
     for (const auto& [d, other] : {std::pair(kBf16, kF32), {kF32, kF16}, {kF16, kBf16}}) {

@@ -169,7 +169,7 @@ class CpuBackend final : public Backend {
 }  // namespace
 
 std::unique_ptr<Backend> NewCpuBackend() {
-  // The lanes are the parallelism, and a product's bits must not depend on who else is running.
+  // We cut products into tiles ourselves, so that their bits do not depend on the number of cores.
   openblas_set_num_threads(1);
   return std::make_unique<CpuBackend>();
 }

@@ -1,7 +1,10 @@
 // Products, tile by tile: widen the operands to the accumulator if need be, multiply, finish and
 // narrow.
 #include <algorithm>
+#include <array>
+#include <atomic>
 #include <limits>
+#include <span>
 #include <vector>
 
 #include <cblas.h>
@@ -9,14 +12,46 @@
 #include "common/ops/element_math.h"
 #include "common/ops/routing.h"
 #include "server/backend/cpu/cpu_ops.h"
+#include "server/backend/cpu/helper_threads.h"
 #include "server/backend/cpu/loops.h"
 #include "server/program/view.h"
 
 namespace gemmd::server::cpu {
 namespace {
 
-// Products run in tiles of this side, which bounds the memory for sums and widened operands.
-constexpr int64_t kTile = 1024;
+// A thread works on one tile of D at a time, in steps along k. That bounds its memory for sums and
+// widened operands.
+constexpr int64_t kSide = 512;
+constexpr int64_t kDepth = 1024;
+// Fewer take less time than starting a thread does.
+constexpr double kTermsForAThread = 1 << 22;
+
+template <DataType kType>
+constexpr TypeSet kOnly = TypeSet{1} << static_cast<int>(kType);
+
+// These take a run of row `i` from column `j` on, and look up the type once for all of it.
+template <typename Acc>
+void LoadRow(const Tensor& tensor, int64_t b, int64_t i, int64_t j, std::span<Acc> values) {
+  WithType<kDecodable<Acc>>(tensor.type, [&]<DataType kType>() {
+    const Tensor local = tensor;  // Which no store can change.
+    for (Acc& value : values) value = Load<Acc, kOnly<kType>>(local, b, i, j++);
+  });
+}
+
+template <typename Acc>
+void StoreRow(const Tensor& tensor, int64_t b, int64_t i, int64_t j, std::span<Acc> values) {
+  WithType<kEncodable<Acc>>(tensor.type, [&]<DataType kType>() {
+    const Tensor local = tensor;
+    for (const Acc value : values) Store<Acc, kOnly<kType>>(local, b, i, j++, value);
+  });
+}
+
+template <typename Acc>
+void LoadValues(const ScaledTensor& matrix, int64_t b, int64_t i, int64_t j,
+                std::span<Acc> values) {
+  if (!matrix.quantized() && !matrix.multiplier) return LoadRow(matrix.elements, b, i, j, values);
+  for (Acc& value : values) value = LoadValue<Acc>(matrix, b, i, j++);
+}
 
 // Some rows and columns of an operand, in the accumulator's type and as BLAS can take them.
 template <typename Acc>
@@ -39,12 +74,14 @@ class Panel {
       data = static_cast<const Acc*>(source.data) + source.Index(b, rows.first, cols.first);
       return;
     }
-    widened_.clear();
-    for (int64_t i = outer.first; i < outer.first + outer.count; ++i) {
-      for (int64_t j = inner.first; j < inner.first + inner.count; ++j) {
-        const Acc value = LoadValue<Acc>(matrix, b, by_rows ? i : j, by_rows ? j : i);
-        widened_.push_back(conjugate ? Conjugate(value) : value);
-      }
+    widened_.resize(outer.count * inner.count);
+    const ScaledTensor lines = by_rows ? matrix : Transposed(matrix);
+    for (int64_t i = 0; i < outer.count; ++i) {
+      LoadValues(lines, b, outer.first + i, inner.first,
+                 std::span(widened_).subspan(i * inner.count, inner.count));
+    }
+    if (conjugate) {
+      for (Acc& value : widened_) value = Conjugate(value);
     }
     data = widened_.data();
     ld = inner.count;
@@ -95,79 +132,88 @@ void Accumulate(int64_t m, int64_t n, int64_t k, const Panel<Acc>& a, const Pane
   }
 }
 
-template <typename Acc>
-class TiledProduct {
- public:
-  explicit TiledProduct(DataType accumulator) : accumulator_(accumulator) {}
-
-  // Calls `finish(i, j, sum)` for `rows` of a's member times b's.
-  template <typename F>
-  void Run(const ops::Product<Tensor>& product, int64_t a_member, int64_t b_member, Range rows,
-           F&& finish) {
-    auto tiles = [](Range all, auto&& f) {
-      for (int64_t at = 0; at < all.count; at += kTile)
-        f(Range{all.first + at, std::min(kTile, all.count - at)});
-    };
-    tiles(rows, [&](Range is) {
-      tiles({0, product.n()}, [&](Range js) {
-        sums_.assign(is.count * js.count, Acc{});
-        tiles({0, product.k()}, [&](Range ps) {
-          a_.Take(product.a, accumulator_, a_member, is, ps, product.conjugate_a);
-          b_.Take(product.b, accumulator_, b_member, ps, js, product.conjugate_b);
-          Accumulate(is.count, js.count, ps.count, a_, b_, sums_.data());
-        });
-        const Acc* sum = sums_.data();
-        for (int64_t i = is.first; i < is.first + is.count; ++i) {
-          for (int64_t j = js.first; j < js.first + js.count; ++j) finish(i, j, *sum++);
-        }
-      });
-    });
-  }
-
- private:
-  const DataType accumulator_;
-  Panel<Acc> a_;
-  Panel<Acc> b_;
-  std::vector<Acc> sums_;
-};
-
+// Turns `sums`, which belong in row `i` from column `j` on, into results.
 template <typename Acc>
 void Finish(const ops::Arithmetic<Tensor>& arithmetic, const ops::Results<Tensor>& results,
-            int64_t b, int64_t i, int64_t j, Acc product) {
-  Acc value = Weighted(ValueOf<Acc>(arithmetic.alpha, b), product);
-  if (results.c) {
-    value = value + Weighted(ValueOf<Acc>(arithmetic.beta, b), Load<Acc>(results.c, b, i, j));
+            int64_t b, int64_t i, int64_t j, std::span<Acc> sums) {
+  std::array<Acc, kSide> room;
+  const std::span terms = std::span(room).first(sums.size());
+  if (const Acc alpha = ValueOf<Acc>(arithmetic.alpha, b); alpha != FromReal<Acc>(1)) {
+    for (Acc& sum : sums) sum = Weighted(alpha, sum);
   }
-  if (results.bias) value = value + Load<Acc>(results.bias, b, i, j);
-  if (results.pre_activation) Store(results.pre_activation, b, i, j, value);
-  Store(results.d, b, i, j, Activate(arithmetic.activation, value));
+  if (results.c) {
+    const Acc beta = ValueOf<Acc>(arithmetic.beta, b);
+    LoadRow(results.c, b, i, j, terms);
+    for (size_t e = 0; e < sums.size(); ++e) sums[e] = sums[e] + Weighted(beta, terms[e]);
+  }
+  if (results.bias) {
+    LoadRow(results.bias, b, i, j, terms);
+    for (size_t e = 0; e < sums.size(); ++e) sums[e] = sums[e] + terms[e];
+  }
+  if (results.pre_activation) StoreRow(results.pre_activation, b, i, j, sums);
+  if (arithmetic.activation != Activation::kNone) {
+    for (Acc& sum : sums) sum = Activate(arithmetic.activation, sum);
+  }
+  StoreRow(results.d, b, i, j, sums);
+}
+
+// The `index`th piece of `all`.
+Range Piece(Range all, int64_t index, int64_t length) {
+  return {all.first + index * length, std::min(length, all.count - index * length)};
+}
+
+// Computes `rows` of every member of D. Member b multiplies by member `first_of_b` + b of B.
+template <typename Acc>
+void MultiplyRows(const ops::Arithmetic<Tensor>& arithmetic, const ops::Product<Tensor>& product,
+                  Range rows, int64_t first_of_b) {
+  const int64_t n = product.n(), k = product.k();
+  const int64_t down = CeilDiv(rows.count, kSide), across = CeilDiv(n, kSide);
+  const int64_t tiles = product.batch() * down * across;
+  const double terms = static_cast<double>(product.batch() * rows.count * n) * (k + 1.0);
+  const auto threads = static_cast<int64_t>(std::min<double>(tiles, terms / kTermsForAThread));
+  std::atomic<int64_t> next = 0;
+  RunOnThreads(threads, [&] {
+    Panel<Acc> left, right;
+    std::vector<Acc> sums;
+    for (int64_t tile = next++; tile < tiles; tile = next++) {
+      const int64_t b = tile / across / down;
+      const Range is = Piece(rows, tile / across % down, kSide);
+      const Range js = Piece({0, n}, tile % across, kSide);
+      sums.assign(is.count * js.count, Acc{});
+      for (int64_t p = 0; p < CeilDiv(k, kDepth); ++p) {
+        const Range ps = Piece({0, k}, p, kDepth);
+        left.Take(product.a, arithmetic.accumulator, b, is, ps, product.conjugate_a);
+        right.Take(product.b, arithmetic.accumulator, first_of_b + b, ps, js, product.conjugate_b);
+        Accumulate(is.count, js.count, ps.count, left, right, sums.data());
+      }
+      for (int64_t i = 0; i < is.count; ++i) {
+        Finish(arithmetic, product.results, b, is.first + i, js.first,
+               std::span(sums).subspan(i * js.count, js.count));
+      }
+    }
+  });
 }
 
 }  // namespace
 
 void Multiply(const ops::Arithmetic<Tensor>& arithmetic, const ops::Product<Tensor>& product) {
   WithAccumulator(arithmetic.accumulator, [&]<typename Acc>() {
-    TiledProduct<Acc> tiled(arithmetic.accumulator);
-    for (int64_t b = 0; b < product.batch(); ++b) {
-      tiled.Run(product, b, b, {0, product.m()}, [&](int64_t i, int64_t j, Acc sum) {
-        Finish(arithmetic, product.results, b, i, j, sum);
-      });
-    }
+    MultiplyRows<Acc>(arithmetic, product, {0, product.m()}, 0);
   });
 }
 
 void Multiply(const ops::GroupedRows<Tensor>& rows, std::span<const ops::Experts<Tensor>> experts) {
   if (IsSet(rows.skip)) return;
   WithAccumulator(rows.accumulator, [&]<typename Acc>() {
-    TiledProduct<Acc> tiled(rows.accumulator);
-    auto store = [&](int64_t i, int64_t j, Acc sum) { Store(rows.d, 0, i, j, sum); };
+    const ops::Arithmetic<Tensor> plain = {.accumulator = rows.accumulator};
     const int64_t* offset = Int64s(rows.offsets);
     for (const auto& [b] : experts) {
       for (int64_t member = 0; member < b.elements.batch; ++member, ++offset) {
-        tiled.Run({rows.a, b, {.d = rows.d}}, 0, member, {offset[0], offset[1] - offset[0]}, store);
+        MultiplyRows<Acc>(plain, {rows.a, b, {.d = rows.d}}, {offset[0], offset[1] - offset[0]},
+                          member);
       }
     }
-    tiled.Run({.results = {.d = rows.d}}, 0, 0, {*offset, rows.d.rows - *offset}, store);
+    MultiplyRows<Acc>(plain, {.results = {.d = rows.d}}, {*offset, rows.d.rows - *offset}, 0);
   });
 }
 
@@ -178,7 +224,7 @@ void Run(const ops::Epilogue<Tensor>& op) {
       for (const Tensor& factor : op.factors) {
         if (factor) product = product * FromReal<Acc>(FloatAt(factor, b, i, j));
       }
-      Finish(op.arithmetic, op.results, b, i, j, product);
+      Finish(op.arithmetic, op.results, b, i, j, std::span(&product, 1));
     });
   });
 }
