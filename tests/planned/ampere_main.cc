@@ -4,9 +4,10 @@
 #include "tests/planned/planned_backend.h"
 
 int main(int argc, char** argv) {
-  using namespace gemmd::server;
-  return ServerMain(argc, argv, [](const Config& config) {
-    return config.backend == "cuda" ? NewCudaBackend(config.device, kAmpere.capability)
-                                    : NewPlannedBackend(kAmpere);
+  namespace server = gemmd::server;
+  return server::ServerMain(argc, argv, [](const server::Config& config) {
+    return config.backend == "cuda"
+               ? server::NewCudaBackend(config.device, server::kAmpere.capability)
+               : NewPlannedBackend(server::kAmpere);
   });
 }

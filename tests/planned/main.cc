@@ -3,6 +3,7 @@
 #include "tests/planned/planned_backend.h"
 
 int main(int argc, char** argv) {
-  using namespace gemmd::server;
-  return ServerMain(argc, argv, [](const Config&) { return NewPlannedBackend(kHopper); });
+  namespace server = gemmd::server;
+  return server::ServerMain(
+      argc, argv, [](const server::Config&) { return NewPlannedBackend(server::kHopper); });
 }
