@@ -1,6 +1,7 @@
 import os
 import pty
 import termios
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -48,6 +49,34 @@ def test_nothing_exceeds_the_servers_message_limit(narrow, ints):
     q = narrow.quantize(a, "mxfp8")
     assert_array_equal(narrow.dequantize(q), a)
     eventually(lambda: not narrow.buffers())
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32, ">f8", np.complex128])
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x[..., 1:],
+        lambda x: x[::-1, ::2, ::-3],
+        lambda x: x.transpose(2, 0, 1),
+        lambda x: x.mT[:, 1:],
+        lambda x: x.ravel()[::2],
+        lambda x: np.broadcast_to(x[0, 0], (3, 400, 301)),
+    ],
+)
+def test_chunks_are_cut_from_an_array_with_any_strides(narrow, ints, dtype, view):
+    a = view(ints(3, 401, 301).astype(dtype))
+    assert_array_equal(narrow.put(a).numpy(), a)
+
+
+def test_a_strided_operand_is_not_copied_whole(narrow):
+    a = np.ones((4096, 2048), np.float32)[:, :1024]
+    tracemalloc.start()
+    try:
+        narrow.put(a)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < a.nbytes / 4
 
 
 def test_a_refused_call_leaves_no_temporaries(narrow, ints):

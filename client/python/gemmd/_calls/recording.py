@@ -73,12 +73,12 @@ class Recording(Recorder):
             self.operands.append(array)
             return
         data = host.encode(array, matrix)
-        if self._inline.take(data.size):
-            matrix.data = data.tobytes()
+        if self._inline.take(data.nbytes):
+            matrix.data = np.ascontiguousarray(data).tobytes()
         else:
             self._place_upload(data, matrix.buffer)
 
-    def _place_upload(self, data: NDArray[np.uint8], reference: matrix_pb2.BufferRef) -> None:
+    def _place_upload(self, data: NDArray[Any], reference: matrix_pb2.BufferRef) -> None:
         upload, session = Upload(data), self.session
         if self.deferred and not session.router.has_choice:  # Sending it now saves a copy.
             self._refer(session.run(Needs(), upload.on), reference)

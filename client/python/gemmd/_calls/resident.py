@@ -60,7 +60,7 @@ def upload(session: Session, client: Owner, tensor: NDArray[Any] | Quantized) ->
 
 def overwrite(session: Session, array: RemoteArray, values: NDArray[Any]) -> None:
     """Refills the first rows of a matrix from `zeros`, taking no more memory on the server."""
-    data = np.ascontiguousarray(values, array.dtype).ravel().view(np.uint8)
+    data = np.asarray(values, array.dtype)
     holder = session.router.choose(Needs(array.id))
     holder.transfers.upload(data, array.id, 0, session.timeout)
 
@@ -138,7 +138,7 @@ def _read_at_once(
 
 
 def _create(
-    session: Session, request: buffer_pb2.CreateBufferRequest, payloads: list[NDArray[np.uint8]]
+    session: Session, request: buffer_pb2.CreateBufferRequest, payloads: list[NDArray[Any]]
 ) -> Buffer:
     """A described buffer, whose elements, scales and multiplier are the `payloads`."""
 

@@ -90,8 +90,11 @@ def describe(array: NDArray[Any], matrix: matrix_pb2.Matrix) -> None:
     matrix.batch_count = math.prod(shape[:-2])  # Unset, that of scales would follow the elements'.
 
 
-def encode(array: NDArray[Any], matrix: matrix_pb2.Matrix) -> NDArray[np.uint8]:
-    """Describes the array, and returns its bytes: in place if it is packed in either order."""
+def encode(array: NDArray[Any], matrix: matrix_pb2.Matrix) -> NDArray[Any]:
+    """Describes the array, and returns one whose elements, in row-major order, are its payload.
+
+    That is a view of it, unless it is FP4 or has another type or byte order on the wire.
+    """
     describe(array, matrix)
     column_major = not array.flags.c_contiguous and array.mT.flags.c_contiguous
     fp4 = matrix.type == matrix_pb2.DATA_TYPE_F4_E2M1
@@ -102,8 +105,11 @@ def encode(array: NDArray[Any], matrix: matrix_pb2.Matrix) -> NDArray[np.uint8]:
     if column_major:
         matrix.order = matrix_pb2.ORDER_COLUMN_MAJOR
         array = array.mT
-    data = np.ascontiguousarray(array, _dtypes.FROM_WIRE[matrix.type]).ravel().view(np.uint8)
-    return (data[0::2] & 0xF | data[1::2] << 4).astype(np.uint8, copy=False) if fp4 else data
+    data = array.astype(_dtypes.FROM_WIRE[matrix.type], copy=False)
+    if not fp4:
+        return data
+    nibbles = data.view(np.uint8)
+    return nibbles[..., 0::2] & 0xF | nibbles[..., 1::2] << 4
 
 
 def size_in_bytes(matrix: matrix_pb2.Matrix) -> int:

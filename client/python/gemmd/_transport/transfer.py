@@ -7,6 +7,7 @@ import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,15 +18,18 @@ from gemmd._transport.endpoint import (
     Endpoint,
     new_request_id,
 )
+from gemmd._transport.framing import Framer
 from gemmd._transport.messages import field_header
 from gemmd._transport.workers import Workers
 from gemmd.v1 import buffer_pb2, call_pb2, matrix_pb2
 
-# grpcio copies each message twice while it holds the GIL. At this size the second copy comes
-# from the cache, and the cost of a call is still small beside it.
+# grpcio copies each message while it holds the GIL. At this size that copy comes from the cache,
+# and the cost of a call is still small beside it.
 _CHUNK_BYTES = 2 << 20
 _CONTROL_CHUNK_BYTES = 64 << 10
 _PROGRESS_DELAY_SECONDS = 0.5
+# By their sizes, the types that NumPy copies fastest.
+_RAW = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64, 16: np.complex128}
 
 
 def chunk_bytes(max_message_bytes: int) -> int:
@@ -38,76 +42,73 @@ class Transfers:
 
     def __init__(self, endpoint: Endpoint, max_message_bytes: int, progress: bool) -> None:
         self._endpoint = endpoint
-        self._chunk_bytes = chunk_bytes(max_message_bytes)
+        self._chunk_bytes = chunk_bytes(max_message_bytes) // max(_RAW) * max(_RAW)
         self._progress = progress
+        self._framer = Framer()
         self._pool = Workers(len(BULK_CHANNELS), "gemmd-transfer")
 
     def upload(
-        self, data: NDArray[np.uint8], buffer_id: str, offset: int, timeout: float | None
+        self, data: NDArray[Any], buffer_id: str, offset: int, timeout: float | None
     ) -> None:
-        def write(start: int, chunk: NDArray[np.uint8], channel: int) -> None:
+        """Writes the elements in row-major order, whatever their strides."""
+        width = data.itemsize
+        elements = data.view(_RAW[width])
+
+        def write(start: int, size: int, channel: int) -> None:
             request = buffer_pb2.WriteBufferRequest(
                 buffer=matrix_pb2.BufferRef(id=buffer_id, offset=offset + start),
                 options=call_pb2.CallOptions(request_id=new_request_id()),
             )
-            header = field_header(request.DATA_FIELD_NUMBER, chunk.size)
-            message = b"".join((request.SerializeToString(), header, chunk.data))
+            head = request.SerializeToString() + field_header(request.DATA_FIELD_NUMBER, size)
+            message = self._framer.frame(head, elements, start // width, size // width)
             self._endpoint.call_in_bulk("WriteBuffer", message, timeout, channel)
 
-        self._for_each_chunk(data, write, "upload")
+        self._for_each_chunk(data.nbytes, write, "upload")
 
     def download(
-        self, buffer_id: str, offset: int, size: int, timeout: float | None
+        self, buffer_id: str, offset: int, nbytes: int, timeout: float | None
     ) -> NDArray[np.uint8]:
-        def read(start: int, chunk: NDArray[np.uint8], channel: int) -> None:
+        data = np.empty(nbytes, np.uint8)
+
+        def read(start: int, size: int, channel: int) -> None:
             request = buffer_pb2.ReadBufferRequest(
-                buffer=matrix_pb2.BufferRef(id=buffer_id, offset=offset + start), bytes=chunk.size
+                buffer=matrix_pb2.BufferRef(id=buffer_id, offset=offset + start), bytes=size
             )
             reply = self._endpoint.call_in_bulk(
                 "ReadBuffer", request.SerializeToString(), timeout, channel
             )
-            header = field_header(buffer_pb2.ReadBufferResponse.DATA_FIELD_NUMBER, chunk.size)
+            header = field_header(buffer_pb2.ReadBufferResponse.DATA_FIELD_NUMBER, size)
             if not reply.startswith(header):  # Protobuf allows fields in any order.
                 reply, header = buffer_pb2.ReadBufferResponse.FromString(reply).data, b""
-            chunk[:] = np.frombuffer(reply, np.uint8, chunk.size, len(header))
+            data[start : start + size] = np.frombuffer(reply, np.uint8, size, len(header))
 
-        data = np.empty(size, np.uint8)
-        self._for_each_chunk(data, read, "download")
+        self._for_each_chunk(nbytes, read, "download")
         return data
 
     def close(self) -> None:
         self._pool.close()
 
-    def _for_each_chunk(
-        self,
-        data: NDArray[np.uint8],
-        move: Callable[[int, NDArray[np.uint8], int], None],
-        verb: str,
-    ) -> None:
-        """Calls `move(start, chunk, channel)`. None is in flight once this returns or raises."""
+    def _for_each_chunk(self, size: int, move: Callable[[int, int, int], None], verb: str) -> None:
+        """Calls `move(start, size, channel)`. None is in flight once this returns or raises."""
         step = self._chunk_bytes
-        if data.size <= step:
-            if data.size:
-                move(
-                    0,
-                    data,
-                    BULK_CHANNELS[0] if data.size > _CONTROL_CHUNK_BYTES else CONTROL_CHANNEL,
-                )
+        if size <= step:
+            if size:
+                move(0, size, BULK_CHANNELS[0] if size > _CONTROL_CHUNK_BYTES else CONTROL_CHANNEL)
             return
         self._endpoint.check_usable()
         # No other variable holds a future. With its exception that would form a cycle, and keep the
         # callers' arrays on the server until the next garbage collection.
         moves: collections.deque[concurrent.futures.Future[None]] = collections.deque()
-        starts = range(0, data.size, step)
+        starts = range(0, size, step)
         try:
             for start, channel in zip(starts, itertools.cycle(BULK_CHANNELS)):
-                chunk = data[start : start + step]
-                moves.append(self._pool.submit(functools.partial(move, start, chunk, channel)))
-            with self._progress_bar(verb, data.size) as advance:
+                chunk = functools.partial(move, start, min(step, size - start), channel)
+                moves.append(self._pool.submit(chunk))
+            with self._progress_bar(verb, size) as advance:
                 for start in starts:
                     moves[0].result()
                     moves.popleft()
-                    advance(min(step, data.size - start))
+                    advance(min(step, size - start))
         except BaseException:
             concurrent.futures.wait([future for future in moves if not future.cancel()])
             moves.clear()

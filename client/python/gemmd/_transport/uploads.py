@@ -1,8 +1,8 @@
 """Operands that are too large for a message, and go to whichever replica runs their call."""
 
 from collections.abc import Mapping
+from typing import Any
 
-import numpy as np
 from google.protobuf.message import Message
 from numpy.typing import NDArray
 
@@ -13,9 +13,9 @@ from gemmd.v1 import buffer_pb2, matrix_pb2
 
 
 class Upload:
-    """One operand's bytes, and their copies in temporary buffers."""
+    """One operand's elements, and their copies in temporary buffers."""
 
-    def __init__(self, data: NDArray[np.uint8]) -> None:
+    def __init__(self, data: NDArray[Any]) -> None:
         self._data = data
         self._copies: dict[Connection, Buffer] = {}
 
@@ -27,7 +27,7 @@ class Upload:
         """Its buffer on that replica, which is filled at the first use."""
         buffer = self._copies.get(connection)
         if buffer is None:
-            request = buffer_pb2.CreateBufferRequest(bytes=self._data.size)
+            request = buffer_pb2.CreateBufferRequest(bytes=self._data.nbytes)
             reply = connection.create_buffer(request, timeout, temporary=True)
             buffer = connection.adopt(reply.buffer.id)
             connection.transfers.upload(self._data, buffer.id, 0, timeout)
