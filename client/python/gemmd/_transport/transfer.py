@@ -52,7 +52,7 @@ class Transfers:
     ) -> None:
         """Writes the elements in row-major order, whatever their strides."""
         width = data.itemsize
-        elements = data.view(_RAW[width])
+        elements: NDArray[Any] = data.view(_RAW[width])
 
         def write(start: int, size: int, channel: int) -> None:
             request = buffer_pb2.WriteBufferRequest(
