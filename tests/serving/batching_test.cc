@@ -350,9 +350,8 @@ TEST_P(BatchingTest, OpsAcrossRowsSeeOnlyTheirOwnCallsRows) {
         "gather {input {$WEIGHTS} indices {$INDICES} axis: AXIS_ROWS}",
         "scatter {input {$X} indices {$INDICES} updates {$X} axis: AXIS_ROWS}",
         "concatenate {inputs {$X} inputs {$X} axis: AXIS_ROWS}",
-        "elementwise {function: FUNCTION_ADD x {$X} y {$X view {shape: [4, 16] strides: [1, 4]}}}",
-        "elementwise {function: FUNCTION_ADD x {$X} y {$X view {shape: [4, 16] strides: "
-        "[0,1]}}}"}) {
+        "elementwise {function: FUNCTION_ADD x {$X} y {$X view {shape: [4,16] strides: [1,4]}}}",
+        "elementwise {function: FUNCTION_ADD x {$X} y {$X view {shape: [4,16] strides: [0,1]}}}"}) {
     SCOPED_TRACE(text);
     // The last call has an index out of range, which must fail it alone.
     const bool indexed = text.find("$INDICES") != std::string_view::npos;
