@@ -1,5 +1,6 @@
 import os
 import pty
+import sys
 import termios
 import tracemalloc
 
@@ -77,6 +78,19 @@ def test_a_strided_operand_is_not_copied_whole(narrow):
     finally:
         tracemalloc.stop()
     assert peak < a.nbytes / 4
+
+
+def test_uploads_go_on_while_a_profiler_holds_their_frames(narrow, ints):
+    """Dask's workers sample their threads, and a frame keeps its views of the last message."""
+    arrays, frames = [ints(rows, 30) for rows in (20, 20, 50, 10)], []
+    sys.setprofile(lambda frame, *_: frames.append(frame))
+    try:
+        remote = [narrow.put(a) for a in arrays]
+    finally:
+        sys.setprofile(None)
+        frames.clear()  # They hold this frame, and so the buffers.
+    for ours, a in zip(remote, arrays, strict=True):
+        assert_array_equal(ours.numpy(), a)
 
 
 def test_a_refused_call_leaves_no_temporaries(narrow, ints):

@@ -20,14 +20,17 @@ class Framer(threading.local):
 
     def frame(self, head: bytes, array: NDArray[Any], start: int, count: int) -> bytes:
         """`head`, and then `count` elements from the `start`th on, in row-major order."""
-        file, self._file = self._file, io.BytesIO()  # An interrupt's traceback may keep it locked.
+        file = self._file
         file.seek(0)
-        file.write(head)
+        try:
+            file.write(head)
+        except BufferError:  # A profiler or a traceback keeps a frame, with its view of the file.
+            file = self._file = io.BytesIO()
+            file.write(head)
         file.seek(len(head) + count * array.itemsize - 1)
         file.write(b"\0")
         file.truncate()
         _fill(np.frombuffer(file.getbuffer(), array.dtype, count, len(head)), array, start)
-        self._file = file
         return file.getvalue()
 
 
