@@ -43,7 +43,7 @@ class Dialing final : public Poller::Handler {
     Poller::Get().Remove(fd_, id_);
     socklen_t size = sizeof(error);
     if (error == 0) getsockopt(fd_, SOL_SOCKET, SO_ERROR, &error, &size);
-    if (error == 0) return done_(Socket::Open(fd_, std::move(memory_), spin_));
+    if (error == 0) return done_(Socket::Open(fd_, close, std::move(memory_), spin_));
     close(fd_);
     errno = error;
     done_(SocketError("connecting"));

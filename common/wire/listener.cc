@@ -6,6 +6,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include <array>
 #include <cerrno>
 #include <cstring>
 #include <filesystem>
@@ -19,8 +20,12 @@ using engine::EventEngine;
 
 // How long to leave connections waiting when the process is out of descriptors or memory.
 constexpr std::chrono::milliseconds kPause(100);
+// How long a peer has to close its end too, and how many may be given that time at once.
+constexpr std::chrono::seconds kLingerTime(2);
+constexpr int kMostLingering = 1024;
 
-// What all sockets of one listener share. gRPC is told when the last has let go of it.
+// What all sockets of one listener share, its connections too. gRPC is told when the last has let
+// go of it, and a server's shutdown waits for that.
 struct Acceptor {
   ~Acceptor() {
     engine::GetDefaultEventEngine()->Run(
@@ -31,6 +36,51 @@ struct Acceptor {
   Socket::Callback on_shutdown;
   std::unique_ptr<engine::MemoryAllocatorFactory> memory;
   std::chrono::nanoseconds spin;
+  std::atomic<int> lingering = 0;
+};
+
+// A connection that gRPC has done with. A peer that is still reading its last replies sends window
+// updates. A closed socket would answer those with a reset, which discards the replies.
+class Lingering final : public Poller::Handler {
+ public:
+  Lingering(int fd, std::shared_ptr<Acceptor> acceptor) : fd_(fd), acceptor_(std::move(acceptor)) {}
+  ~Lingering() override {
+    engine::GetDefaultEventEngine()->Cancel(timer_);
+    close(fd_);
+    --acceptor_->lingering;
+  }
+
+  static void Start(int fd, const std::shared_ptr<Acceptor>& acceptor) {
+    const auto self = std::make_shared<Lingering>(fd, acceptor);
+    if (++acceptor->lingering > kMostLingering) return;
+    const absl::MutexLock lock(self->mutex_);
+    self->id_ = Poller::Get().Add(fd, self);
+    self->timer_ =
+        engine::GetDefaultEventEngine()->RunAfter(kLingerTime, [weak = std::weak_ptr(self)] {
+          if (const auto late = weak.lock()) late->End();
+        });
+    Poller::Get().Arm(fd, self->id_, EPOLLIN);
+  }
+
+  void OnReady() override {
+    std::array<char, 16 << 10> ignored;
+    const ssize_t bytes = recv(fd_, ignored.data(), ignored.size(), 0);
+    if (bytes == 0 || (bytes < 0 && errno != EAGAIN && errno != EINTR)) return End();
+    const absl::MutexLock lock(mutex_);
+    Poller::Get().Arm(fd_, id_, EPOLLIN);
+  }
+
+ private:
+  void End() {
+    const absl::MutexLock lock(mutex_);
+    Poller::Get().Remove(fd_, id_);
+  }
+
+  const int fd_;
+  const std::shared_ptr<Acceptor> acceptor_;
+  absl::Mutex mutex_;  // A socket that has hung up is ready before Start has its id.
+  Poller::Id id_ = 0;
+  EventEngine::TaskHandle timer_ = EventEngine::TaskHandle::kInvalid;
 };
 
 class Port final : public Poller::Handler {
@@ -54,8 +104,10 @@ class Port final : public Poller::Handler {
       std::this_thread::sleep_for(kPause);
     if (fd >= 0) {
       engine::MemoryAllocatorFactory& memory = *acceptor_->memory;
-      acceptor_->on_accept(Socket::Open(fd, memory.CreateMemoryAllocator("reads"), acceptor_->spin),
-                           memory.CreateMemoryAllocator("connection"));
+      auto linger = [acceptor = acceptor_](int done) { Lingering::Start(done, acceptor); };
+      acceptor_->on_accept(
+          Socket::Open(fd, linger, memory.CreateMemoryAllocator("reads"), acceptor_->spin),
+          memory.CreateMemoryAllocator("connection"));
     }
     Poller::Get().Arm(fd_, id_, EPOLLIN);
   }

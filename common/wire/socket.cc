@@ -5,7 +5,6 @@
 #include <poll.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -70,11 +69,12 @@ class Socket::Endpoint final : public engine::EventEngine::Endpoint {
   const Address local_ = AddressOf(socket_->fd_, getsockname);
 };
 
-std::unique_ptr<engine::EventEngine::Endpoint> Socket::Open(int fd, engine::MemoryAllocator memory,
+std::unique_ptr<engine::EventEngine::Endpoint> Socket::Open(int fd, Closer closer,
+                                                            engine::MemoryAllocator memory,
                                                             std::chrono::nanoseconds spin) {
   const int on = 1;
   setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));  // A Unix socket refuses it.
-  auto socket = std::make_shared<Socket>(fd, std::move(memory), spin);
+  auto socket = std::make_shared<Socket>(fd, std::move(closer), std::move(memory), spin);
   const absl::MutexLock lock(socket->mutex_);
   socket->id_ = Poller::Get().Add(fd, socket);
   return std::make_unique<Endpoint>(socket);
@@ -82,12 +82,12 @@ std::unique_ptr<engine::EventEngine::Endpoint> Socket::Open(int fd, engine::Memo
 
 Socket::~Socket() {
   grpc_slice_unref(room_);
-  close(fd_);
+  closer_(fd_);
 }
 
 void Socket::Shut() {
   Poller::Get().Remove(fd_, id_);
-  shutdown(fd_, SHUT_RDWR);
+  shutdown(fd_, SHUT_WR);
   for (auto [mutex, done] :
        {std::pair(&read_mutex_, &on_read_), std::pair(&write_mutex_, &on_written_)}) {
     const absl::MutexLock lock(*mutex);

@@ -24,13 +24,15 @@ absl::Status SocketError(std::string_view doing);
 class Socket final : public Poller::Handler, public std::enable_shared_from_this<Socket> {
  public:
   using Callback = absl::AnyInvocable<void(absl::Status)>;
+  using Closer = absl::AnyInvocable<void(int fd)>;
 
-  // Takes over `fd`, which does not block. When bytes arrive while nobody attends it, one of the
-  // poller's threads does so, with this `spin`.
-  static std::unique_ptr<engine::EventEngine::Endpoint> Open(int fd, engine::MemoryAllocator memory,
+  // Takes over `fd`, which does not block, and in the end gives it to `closer`. When bytes arrive
+  // while nobody attends it, one of the poller's threads does so, with this `spin`.
+  static std::unique_ptr<engine::EventEngine::Endpoint> Open(int fd, Closer closer,
+                                                             engine::MemoryAllocator memory,
                                                              std::chrono::nanoseconds spin);
-  Socket(int fd, engine::MemoryAllocator memory, std::chrono::nanoseconds spin)
-      : fd_(fd), spin_(spin), memory_(std::move(memory)) {}
+  Socket(int fd, Closer closer, engine::MemoryAllocator memory, std::chrono::nanoseconds spin)
+      : fd_(fd), closer_(std::move(closer)), spin_(spin), memory_(std::move(memory)) {}
   ~Socket() override;
 
   // For an Attendant. Between a Claim that returns true and Release, the poller leaves reading to
@@ -58,6 +60,7 @@ class Socket final : public Poller::Handler, public std::enable_shared_from_this
   void Rearm();
 
   const int fd_;
+  Closer closer_;
   const std::chrono::nanoseconds spin_;
   Poller::Id id_ = 0;
 

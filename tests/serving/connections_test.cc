@@ -16,6 +16,15 @@ using absl::StatusCode;
 class ConnectionTest : public ServerTest {};
 GEMMD_CPU_SERVER_SUITE(ConnectionTest);
 
+files::Descriptor Dial(const std::string& address) {
+  const sockaddr_in to = {.sin_family = AF_INET,
+                          .sin_port = htons(std::stoi(address.substr(address.rfind(':') + 1))),
+                          .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  files::Descriptor client(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  EXPECT_EQ(connect(client.get(), reinterpret_cast<const sockaddr*>(&to), sizeof to), 0);
+  return client;
+}
+
 TEST_P(ConnectionTest, LimitsConnections) {
   const auto own = StartServer({"--max_connections=2"});
   const auto connects = [&] { return Client(own->process().address()).Try(OneByOne()).ok(); };
@@ -28,14 +37,9 @@ TEST_P(ConnectionTest, LimitsConnections) {
 
 TEST_P(ConnectionTest, SlowClientsOfTheMetricsPortDelayNeitherProbesNorStopping) {
   const auto own = StartServer({});
-  const std::string& address = own->process().metrics_address();
-  const sockaddr_in to = {.sin_family = AF_INET,
-                          .sin_port = htons(std::stoi(address.substr(address.rfind(':') + 1))),
-                          .sin_addr = {htonl(INADDR_LOOPBACK)}};
   std::vector<files::Descriptor> slow;
   for (int i = 0; i < 200; ++i) {
-    const int client = slow.emplace_back(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)).get();
-    ASSERT_EQ(connect(client, reinterpret_cast<const sockaddr*>(&to), sizeof to), 0);
+    const int client = slow.emplace_back(Dial(own->process().metrics_address())).get();
     // Some are silent, some stop in the request line, and some in the headers.
     const std::string_view start = "GET /metrics HTTP/1.1\r\nHost: a";
     send(client, start.data(), start.size() * (i % 3) / 2, MSG_NOSIGNAL);
@@ -47,6 +51,30 @@ TEST_P(ConnectionTest, SlowClientsOfTheMetricsPortDelayNeitherProbesNorStopping)
   }
   EXPECT_EQ(own->process().Stop(), 0);
   EXPECT_LT(absl::Now(), deadline);
+}
+
+// A reset would discard the replies that the peer has not read yet.
+TEST_P(ConnectionTest, APeerMayGoOnSendingForAWhileAfterTheServerHangsUp) {
+  for (const bool stopping : {false, true}) {
+    const auto own = StartServer({"--drain_timeout=100ms"});
+    const files::Descriptor client = Dial(own->process().address());
+    const auto sends = [&] { return send(client.get(), "?", 1, MSG_NOSIGNAL) == 1; };
+    char byte = 0;
+    ASSERT_EQ(recv(client.get(), &byte, 1, 0), 1);
+    if (stopping) {
+      own->process().Signal(SIGTERM);
+    } else {
+      ASSERT_TRUE(sends());  // No HTTP/2 connection starts like that.
+    }
+    while (recv(client.get(), &byte, 1, 0) == 1) continue;
+    for (int i = 0; i < 10; ++i) {
+      ASSERT_TRUE(sends()) << stopping;
+      absl::SleepFor(absl::Milliseconds(20));
+    }
+    EXPECT_TRUE(Eventually([&] { return !sends(); }));
+    EXPECT_EQ(own->process().Stop(), 0);
+    EXPECT_THAT(own->process().Log(), testing::Not(testing::HasSubstr("still running")));
+  }
 }
 
 TEST_P(ConnectionTest, LimitsTheCallsOnAConnection) {
