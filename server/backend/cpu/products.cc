@@ -53,6 +53,15 @@ void LoadValues(const ScaledTensor& matrix, int64_t b, int64_t i, int64_t j,
   for (Acc& value : values) value = LoadValue<Acc>(matrix, b, i, j++);
 }
 
+// Whether BLAS can use lines of `length` elements of `tensor`, `ld` apart, where they are.
+template <typename Acc>
+bool SuitsBlas(const Tensor& tensor, DataType accumulator, int64_t length, int64_t stride,
+               int64_t ld) {
+  return tensor.type == accumulator && (stride == 1 || length == 1) && ld >= length &&
+         ld <= std::numeric_limits<blasint>::max() &&
+         reinterpret_cast<uintptr_t>(tensor.data) % alignof(Acc) == 0;
+}
+
 // Some rows and columns of an operand, in the accumulator's type and as BLAS can take them.
 template <typename Acc>
 class Panel {
@@ -67,10 +76,8 @@ class Panel {
                                                   ? std::pair(source.row_stride, source.col_stride)
                                                   : std::pair(source.col_stride, source.row_stride);
     ld = outer.count > 1 ? outer_stride : inner.count;
-    if (source.type == accumulator && !matrix.multiplier && !conjugate &&
-        (inner_stride == 1 || inner.count == 1) && ld >= inner.count &&
-        ld <= std::numeric_limits<blasint>::max() &&
-        reinterpret_cast<uintptr_t>(source.data) % alignof(Acc) == 0) {
+    if (!matrix.multiplier && !conjugate &&
+        SuitsBlas<Acc>(source, accumulator, inner.count, inner_stride, ld)) {
       data = static_cast<const Acc*>(source.data) + source.Index(b, rows.first, cols.first);
       return;
     }
@@ -98,13 +105,46 @@ class Panel {
   std::vector<Acc> widened_;
 };
 
-// d += a * b, where d is packed and row-major.
+// The sums of one tile, by rows. With a short k, a copy of them would take longer than the product,
+// so they lie in D itself where they can.
 template <typename Acc>
-void Accumulate(int64_t m, int64_t n, int64_t k, const Panel<Acc>& a, const Panel<Acc>& b, Acc* d) {
+class Sums {
+ public:
+  void Clear(const ops::Results<Tensor>& results, DataType accumulator, int64_t b, Range rows,
+             Range cols) {
+    const Tensor& d = results.d;
+    width_ = cols.count;
+    ld = rows.count > 1 ? d.row_stride : width_;
+    // C may be D.
+    if (!results.c && SuitsBlas<Acc>(d, accumulator, width_, d.col_stride, ld)) {
+      data = static_cast<Acc*>(d.data) + d.Index(b, rows.first, cols.first);
+    } else {
+      apart_.resize(rows.count * width_);
+      data = apart_.data();
+      ld = width_;
+    }
+    for (int64_t i = 0; i < rows.count; ++i) std::ranges::fill(Row(i), Acc{});
+  }
+
+  std::span<Acc> Row(int64_t i) const { return std::span(data + i * ld, width_); }
+  bool in_d() const { return data != apart_.data(); }
+
+  Acc* data = nullptr;
+  int64_t ld = 0;
+
+ private:
+  int64_t width_ = 0;
+  std::vector<Acc> apart_;
+};
+
+// d += a * b
+template <typename Acc>
+void Accumulate(int64_t m, int64_t n, int64_t k, const Panel<Acc>& a, const Panel<Acc>& b,
+                const Sums<Acc>& d) {
   const Acc one = FromReal<Acc>(1);
   auto gemm = [&](auto function, auto scalar) {
     function(CblasRowMajor, a.turn(), b.turn(), m, n, k, scalar, a.data, a.ld, b.data, b.ld, scalar,
-             d, n);
+             d.data, d.ld);
   };
   // BLAS would pack the whole matrix for a product with a vector.
   auto gemv = [&](auto function) {
@@ -114,7 +154,7 @@ void Accumulate(int64_t m, int64_t n, int64_t k, const Panel<Acc>& a, const Pane
     const bool along_k = matrix.by_rows == (n == 1);
     function(CblasRowMajor, along_k ? CblasNoTrans : CblasTrans, along_k ? length : k,
              along_k ? k : length, one, matrix.data, matrix.ld, vector.data,
-             vector.by_rows == (n == 1) ? vector.ld : 1, one, d, 1);
+             vector.by_rows == (n == 1) ? vector.ld : 1, one, d.data, n == 1 ? d.ld : 1);
   };
   const bool thin = m == 1 || n == 1;
   if constexpr (std::is_same_v<Acc, float>) {
@@ -126,13 +166,13 @@ void Accumulate(int64_t m, int64_t n, int64_t k, const Panel<Acc>& a, const Pane
   } else {
     for (int64_t i = 0; i < m; ++i) {
       for (int64_t p = 0; p < k; ++p) {
-        for (int64_t j = 0; j < n; ++j) d[i * n + j] += a(i, p) * b(p, j);
+        for (int64_t j = 0; j < n; ++j) d.Row(i)[j] += a(i, p) * b(p, j);
       }
     }
   }
 }
 
-// Turns `sums`, which belong in row `i` from column `j` on, into results.
+// Turns `sums`, which belong in row `i` from column `j` on, into the values of D.
 template <typename Acc>
 void Finish(const ops::Arithmetic<Tensor>& arithmetic, const ops::Results<Tensor>& results,
             int64_t b, int64_t i, int64_t j, std::span<Acc> sums) {
@@ -154,7 +194,6 @@ void Finish(const ops::Arithmetic<Tensor>& arithmetic, const ops::Results<Tensor
   if (arithmetic.activation != Activation::kNone) {
     for (Acc& sum : sums) sum = Activate(arithmetic.activation, sum);
   }
-  StoreRow(results.d, b, i, j, sums);
 }
 
 // The `index`th piece of `all`.
@@ -174,21 +213,21 @@ void MultiplyRows(const ops::Arithmetic<Tensor>& arithmetic, const ops::Product<
   std::atomic<int64_t> next = 0;
   RunOnThreads(threads, [&] {
     Panel<Acc> left, right;
-    std::vector<Acc> sums;
+    Sums<Acc> sums;
     for (int64_t tile = next++; tile < tiles; tile = next++) {
       const int64_t b = tile / across / down;
       const Range is = Piece(rows, tile / across % down, kSide);
       const Range js = Piece({0, n}, tile % across, kSide);
-      sums.assign(is.count * js.count, Acc{});
+      sums.Clear(product.results, arithmetic.accumulator, b, is, js);
       for (int64_t p = 0; p < CeilDiv(k, kDepth); ++p) {
         const Range ps = Piece({0, k}, p, kDepth);
         left.Take(product.a, arithmetic.accumulator, b, is, ps, product.conjugate_a);
         right.Take(product.b, arithmetic.accumulator, first_of_b + b, ps, js, product.conjugate_b);
-        Accumulate(is.count, js.count, ps.count, left, right, sums.data());
+        Accumulate(is.count, js.count, ps.count, left, right, sums);
       }
       for (int64_t i = 0; i < is.count; ++i) {
-        Finish(arithmetic, product.results, b, is.first + i, js.first,
-               std::span(sums).subspan(i * js.count, js.count));
+        Finish(arithmetic, product.results, b, is.first + i, js.first, sums.Row(i));
+        if (!sums.in_d()) StoreRow(product.results.d, b, is.first + i, js.first, sums.Row(i));
       }
     }
   });
@@ -225,6 +264,7 @@ void Run(const ops::Epilogue<Tensor>& op) {
         if (factor) product = product * FromReal<Acc>(FloatAt(factor, b, i, j));
       }
       Finish(op.arithmetic, op.results, b, i, j, std::span(&product, 1));
+      StoreRow(op.results.d, b, i, j, std::span(&product, 1));
     });
   });
 }
