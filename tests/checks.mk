@@ -3,13 +3,19 @@
 FUZZERS ?= request npy safetensors tokens
 FUZZ_SECONDS ?= 600
 SOAK_SECONDS ?= 300
+# Those of the serving tests that work the sockets, and put no bound on memory or speed.
+WIRE_TESTS := *ToCloseItsEnd/cpu:*.Limits*Connection*/cpu:StreamTest.Answers*/cpu:StreamTest.Survives*/cpu
 
 .PHONY: test-sanitizers fuzz soak
 
 test-sanitizers: $(BUILD)/build.ninja ## Run tests under ASan, UBSan and TSan, and each fuzzer briefly
-	$(NINJA) conformance_test gemmd-asan server_parts_asan server_parts_tsan
+	$(NINJA) conformance_test serving_test gemmd-asan gemmd-tsan server_parts_asan server_parts_tsan
 	GEMMD_TEST_SERVER=$(BUILD)/bin/gemmd-asan $(BUILD)/bin/conformance_test --gtest_brief=1 \
 	  --gtest_filter='BadRequestTest.*/cpu:IndexingTest.*/cpu:LayoutTest.*/cpu:ViewTest.*/cpu:RandomRequestTest.Mutated*/cpu'
+	for sanitizer in asan tsan; do \
+	  GEMMD_TEST_SERVER=$(BUILD)/bin/gemmd-$$sanitizer TSAN_OPTIONS=halt_on_error=1:ignore_interceptors_accesses=1 \
+	    $(BUILD)/bin/serving_test --gtest_brief=1 --gtest_filter='$(WIRE_TESTS)' || exit; \
+	done
 	$(BUILD)/bin/server_parts_asan --gtest_brief=1
 	$(BUILD)/bin/server_parts_tsan --gtest_brief=1
 	$(MAKE) --no-print-directory fuzz FUZZ_SECONDS=60 FUZZ_FLAGS='-seed=1 -runs=5000'

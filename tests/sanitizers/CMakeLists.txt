@@ -4,7 +4,8 @@
 set(with_clang ${CMAKE_CURRENT_SOURCE_DIR}/with-clang ${GEMMD_CLANG})
 cmake_path(GET CMAKE_CXX_COMPILER PARENT_PATH toolchain_bin)
 set(asan -fsanitize=address,undefined -fno-sanitize-recover=all)
-set(tsan -fsanitize=thread)
+# with-clang hides the sanitizer from headers, but shared_ptr has a shortcut that it would report.
+set(tsan -fsanitize=thread -D_GLIBCXX_TSAN=1)
 
 function(gemmd_instrument target)
   set_target_properties(${target} PROPERTIES EXCLUDE_FROM_ALL ON
@@ -46,11 +47,12 @@ gemmd_copy(asan_programs OF gemmd_base gemmd_buffers gemmd_planner gemmd_program
 gemmd_copy(asan_decoders OF gemmd_decode WITH ${covered})
 gemmd_copy(asan_cpu OF gemmd_cpu WITH ${asan})
 gemmd_copy(asan_scheduler OF gemmd_batching gemmd_scheduler WITH ${asan})
+gemmd_copy(asan_wire OF gemmd_wire WITH ${asan})
 gemmd_copy(asan_parsers OF gemmd_auth gemmd_files gemmd_preload WITH ${covered} -O1)
 
 add_executable(gemmd-asan $<TARGET_OBJECTS:gemmd-planned>)
 target_link_libraries(gemmd-asan PRIVATE
-  asan_cpu asan_decoders asan_programs asan_scheduler gemmd_server)
+  asan_cpu asan_decoders asan_programs asan_scheduler asan_wire gemmd_server)
 gemmd_instrument(gemmd-asan ${asan})
 
 get_target_property(parts_libraries server_parts_test LINK_LIBRARIES)
@@ -64,5 +66,10 @@ gemmd_copy(tsan_parts OF gemmd_buffers gemmd_scheduler server_parts_test
 add_executable(server_parts_tsan polling_mutex.cc)
 target_link_libraries(server_parts_tsan PRIVATE tsan_parts)
 gemmd_instrument(server_parts_tsan ${tsan})
+
+gemmd_copy(tsan_wire OF gemmd_wire WITH ${tsan})
+add_executable(gemmd-tsan polling_mutex.cc $<TARGET_OBJECTS:gemmd-planned>)
+target_link_libraries(gemmd-tsan PRIVATE tsan_wire gemmd_cpu gemmd_planner gemmd_server)
+gemmd_instrument(gemmd-tsan ${tsan})
 
 add_subdirectory(../fuzz fuzz)

@@ -53,28 +53,38 @@ TEST_P(ConnectionTest, SlowClientsOfTheMetricsPortDelayNeitherProbesNorStopping)
   EXPECT_LT(absl::Now(), deadline);
 }
 
-// A reset would discard the replies that the peer has not read yet.
-TEST_P(ConnectionTest, APeerMayGoOnSendingForAWhileAfterTheServerHangsUp) {
-  for (const bool stopping : {false, true}) {
-    const auto own = StartServer({"--drain_timeout=100ms"});
-    const files::Descriptor client = Dial(own->process().address());
-    const auto sends = [&] { return send(client.get(), "?", 1, MSG_NOSIGNAL) == 1; };
-    char byte = 0;
-    ASSERT_EQ(recv(client.get(), &byte, 1, 0), 1);
-    if (stopping) {
-      own->process().Signal(SIGTERM);
-    } else {
-      ASSERT_TRUE(sends());  // No HTTP/2 connection starts like that.
-    }
-    while (recv(client.get(), &byte, 1, 0) == 1) continue;
-    for (int i = 0; i < 10; ++i) {
-      ASSERT_TRUE(sends()) << stopping;
-      absl::SleepFor(absl::Milliseconds(20));
-    }
-    EXPECT_TRUE(Eventually([&] { return !sends(); }));
-    EXPECT_EQ(own->process().Stop(), 0);
-    EXPECT_THAT(own->process().Log(), testing::Not(testing::HasSubstr("still running")));
+bool Sends(const files::Descriptor& client) {
+  return send(client.get(), "?", 1, MSG_NOSIGNAL) == 1;
+}
+
+// Reads to the end, and goes on sending. A reset would discard replies that a peer has yet to read.
+bool HangsUpWithoutAReset(const files::Descriptor& client) {
+  for (char byte = 0; recv(client.get(), &byte, 1, 0) == 1;) continue;
+  for (int i = 0; i < 10; ++i) {
+    if (!Sends(client)) return false;
+    absl::SleepFor(absl::Milliseconds(20));
   }
+  return true;
+}
+
+TEST_P(ConnectionTest, APeerHasALimitedTimeToCloseItsEnd) {
+  const files::Descriptor client = Dial(server().process().address());
+  ASSERT_TRUE(Sends(client));  // No HTTP/2 connection starts like that.
+  EXPECT_TRUE(HangsUpWithoutAReset(client));
+  EXPECT_TRUE(Eventually([&] { return !Sends(client); }));
+}
+
+TEST_P(ConnectionTest, StoppingWaitsForAPeerToCloseItsEnd) {
+  const auto own = StartServer({"--drain_timeout=100ms"});
+  {
+    const files::Descriptor client = Dial(own->process().address());
+    char greeting = 0;
+    ASSERT_EQ(recv(client.get(), &greeting, 1, 0), 1);
+    own->process().Signal(SIGTERM);
+    EXPECT_TRUE(HangsUpWithoutAReset(client));
+  }
+  EXPECT_EQ(own->process().Wait(absl::Seconds(10)), 0);
+  EXPECT_THAT(own->process().Log(), testing::Not(testing::HasSubstr("still running")));
 }
 
 TEST_P(ConnectionTest, LimitsTheCallsOnAConnection) {
