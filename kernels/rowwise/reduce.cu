@@ -1,7 +1,6 @@
 // Reductions and running sums along rows.
 // Work: a team of threads owns a segment of a row. Nothing is atomic, so the bits depend only on
-// the
-//       shape and the number of segments.
+//       the shape and the number of segments.
 #include "common/ops/reductions.h"
 #include "gemmd/kernels/matrix_ops.h"
 #include "kernels/device/finish.cuh"
