@@ -20,7 +20,8 @@ install(DIRECTORY include/ DESTINATION include)
 
 # These exist only for Hopper, whatever the other kernels are built for.
 find_package(NvidiaCutlass CONFIG REQUIRED)
-add_library(gemmd_hopper_kernels OBJECT gemm/few_rows.cu gemm/grouped.cu gemm/split.cu)
+add_library(gemmd_hopper_kernels OBJECT gemm/few_rows.cu gemm/grouped.cu gemm/split.cu
+  gemm/weights/join.cu gemm/weights/multiply.cu gemm/weights/pack.cu gemm/weights/weights.cu)
 set_target_properties(gemmd_hopper_kernels PROPERTIES CUDA_ARCHITECTURES 90a-real)
 target_include_directories(gemmd_hopper_kernels PRIVATE include)
 target_link_libraries(gemmd_hopper_kernels PRIVATE gemmd_common nvidia::cutlass::cutlass)

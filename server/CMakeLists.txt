@@ -94,7 +94,7 @@ gemmd_layer(gemmd_probe backend/cuda/run/
   USES gemmd_common CUDA::cudart)
 gemmd_layer(gemmd_planner backend/cuda/plan/
   SOURCES algorithm_tuner.cc gemm_plan.cc grouped_plan.cc library_defects.cc lt_method.cc lt_plan.cc
-    lt_shape.cc own_kernels.cc planner.cc row_plans.cc shared_memory_plan.cc
+    lt_shape.cc own_kernels.cc planner.cc row_plans.cc shared_memory_plan.cc weights_plan.cc
   USES gemmd_program gemmd_kernels)
 gemmd_layer(gemmd_program program/
   SOURCES arena.cc cost.cc dataflow.cc executable.cc footprint.cc merge_key.cc nested_storage.cc

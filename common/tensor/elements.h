@@ -85,9 +85,9 @@ GEMMD_INLINE float Dequantized(const ScaledTensor& matrix, int64_t b, int64_t i,
          MultiplierOf(matrix, b);
 }
 
-template <typename Acc>
+template <typename Acc, TypeSet kSet = ~TypeSet{0}>
 GEMMD_INLINE Acc ValueOf(const ops::Coefficient<Tensor>& coefficient, int64_t b) {
-  if (coefficient.matrix) return Load<Acc>(coefficient.matrix, b, 0, 0);
+  if (coefficient.matrix) return Load<Acc, kSet & kDecodable<Acc>>(coefficient.matrix, b, 0, 0);
   if constexpr (std::is_integral_v<Acc>) {
     return static_cast<Acc>(coefficient.integer);
   } else {

@@ -15,11 +15,11 @@ inline constexpr TypeSet kResultTypes = TypesWhere([](DataType type) {
 
 // Turns a run of the product into results. Each pair of like steps is a loop that is not unrolled,
 // so that the code for all types appears once.
-template <typename Acc, int N>
+template <TypeSet kSet = ~TypeSet{0}, typename Acc, int N>
 __device__ __forceinline__ void FinishRun(const ops::Arithmetic<Tensor>& arithmetic,
                                           const ops::Results<Tensor>& results, const Run& run,
                                           Acc (&values)[N]) {
-  const Acc alpha = ValueOf<Acc>(arithmetic.alpha, run.b);
+  const Acc alpha = ValueOf<Acc, kSet>(arithmetic.alpha, run.b);
 #pragma unroll
   for (int n = 0; n < N; ++n) values[n] = Weighted(alpha, values[n]);
 
@@ -27,9 +27,9 @@ __device__ __forceinline__ void FinishRun(const ops::Arithmetic<Tensor>& arithme
   for (int is_bias = 0; is_bias < 2; ++is_bias) {
     const Tensor& addend = is_bias ? results.bias : results.c;
     if (!addend) continue;
-    const Acc weight = is_bias ? FromReal<Acc>(1) : ValueOf<Acc>(arithmetic.beta, run.b);
+    const Acc weight = is_bias ? FromReal<Acc>(1) : ValueOf<Acc, kSet>(arithmetic.beta, run.b);
     Acc terms[N];
-    LoadRun(addend, run, terms);
+    LoadRun<kSet>(addend, run, terms);
 #pragma unroll
     for (int n = 0; n < N; ++n) values[n] = values[n] + Weighted(weight, terms[n]);
   }
@@ -40,7 +40,7 @@ __device__ __forceinline__ void FinishRun(const ops::Arithmetic<Tensor>& arithme
 #pragma unroll
       for (int n = 0; n < N; ++n) values[n] = Activate(arithmetic.activation, values[n]);
     }
-    StoreRun<kResultTypes<Acc>>(is_d ? results.d : results.pre_activation, run, values);
+    StoreRun<kResultTypes<Acc> & kSet>(is_d ? results.d : results.pre_activation, run, values);
   }
 }
 

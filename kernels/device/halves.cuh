@@ -33,38 +33,6 @@ __device__ __forceinline__ uint32_t MultiplyPairs(uint32_t x, uint32_t y) {
   return BitsOfPair(__hmul2(reinterpret_cast<const Pair&>(x), reinterpret_cast<const Pair&>(y)));
 }
 
-// The two E4M3 values in the low half of `bits`. Exact.
-template <DataType kType>
-__device__ __forceinline__ uint32_t PairFromE4M3(uint32_t bits) {
-  const __half2 pair = __nv_cvt_fp8x2_to_halfraw2(static_cast<uint16_t>(bits), __NV_E4M3);
-  if constexpr (kType == DataType::kF16) return BitsOfPair(pair);
-  const float2 wide = __half22float2(pair);
-  return __byte_perm(__float_as_uint(wide.x), __float_as_uint(wide.y), 0x7632);
-}
-
-// Under a type's lowest exponent bits an E2M1 code means the same but this many times smaller.
-template <DataType kType>
-inline constexpr float kE2M1Shrinkage = kType == DataType::kF16 ? 0x1p14F : 0x1p126F;
-
-// Elements `index` and `index + 4` of the eight E2M1 values in `word`, divided by kE2M1Shrinkage.
-template <DataType kType>
-__device__ __forceinline__ uint32_t ShrunkPairFromE2M1(uint32_t word, int index) {
-  if constexpr (kType == DataType::kF16) {
-    word >>= 4 * index;
-    return (word & 0x00080008) << 12 | (word & 0x00070007) << 9;
-  } else {
-    // One multiplication makes both copies of the code: that for the sign and that for the rest.
-    const int shift = index % 2 * 4;
-    return (word >> index / 2 * 8 & 0x000F000F << shift) * (0x1040 >> shift) & 0x81C081C0;
-  }
-}
-
-// An E8M0 scale in both halves of a pair of BF16.
-__device__ __forceinline__ uint32_t PairFromE8M0(uint32_t code) {
-  const bool special = ((code + 1) & 0xFE) == 0;  // 2^-127 or NaN.
-  return code * 0x00800080 | (special ? 0x00400040 : 0);
-}
-
 __device__ __forceinline__ uint32_t TransposeFragment(uint32_t fragment) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(fragment));
   return fragment;

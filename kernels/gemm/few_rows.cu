@@ -20,6 +20,7 @@
 #include "kernels/device/lanes.cuh"
 #include "kernels/device/loose_bytes.cuh"
 #include "kernels/gemm/forms.h"
+#include "kernels/gemm/weight_pairs.cuh"
 
 namespace gemmd::kernels {
 namespace {
@@ -119,11 +120,6 @@ class Worker {
   static constexpr int kTurnDepth = 4 * kLaneDepth;
   static constexpr int kLaneCols = kCols / 8;
   static constexpr int kLaneRows = kRows / 8;
-  // NVFP4 scales take as much of the shrinkage as they can without overflowing, which saves a
-  // multiplication. This is the rest.
-  static constexpr float kSumFactor = kRecipe != Recipe::kNvfp4 ? 1
-                                      : kType == kF16           ? 0x1p7F
-                                                                : 0x1p8F;
 
   // As many as the registers hold.
   static constexpr int kTurnsInFlight = kFp4 && kCols * kRows == 512 ? 2 : 3;
@@ -226,23 +222,8 @@ class Worker {
 
   // The `pair`-th two weights of the lane's column `c`.
   __device__ __forceinline__ static uint32_t WeightPair(const Turn& turn, int c, int pair) {
-    if constexpr (!kFp4) {
-      const uint32_t values =
-          PairFromE4M3<kType>(WordOf(turn.weights[c], pair / 2) >> pair % 2 * 16);
-      if constexpr (kRecipe == Recipe::kNone) return values;
-      return MultiplyPairs<kType>(values, PairFromE8M0(turn.scales[c]));
-    } else {
-      const uint32_t shrunk =
-          ShrunkPairFromE2M1<kType>(WordOf(turn.weights[c], pair / 4), pair % 4);
-      constexpr float kGrowth = kE2M1Shrinkage<kType> / kSumFactor;
-      const uint32_t growth = PackPair<kType>(kGrowth, kGrowth);
-      if constexpr (kRecipe == Recipe::kMxfp4)
-        return MultiplyPairs<kType>(MultiplyPairs<kType>(shrunk, growth),
-                                    PairFromE8M0(turn.scales[c]));
-      const uint32_t both =
-          MultiplyPairs<kType>(PairFromE4M3<kType>(turn.scales[c] & 0x7F7F), growth);
-      return MultiplyPairs<kType>(shrunk, __byte_perm(both, 0, pair < 8 ? 0x1010 : 0x3232));
-    }
+    return kernels::WeightPair<kType, kF8E4M3, kRecipe>(
+        WordOf(turn.weights[c], pair / (kFp4 ? 4 : 2)), turn.scales[c], pair);
   }
 
   // Of eight elements of a row, those that the `pair`-th two of their weights meet.
@@ -336,7 +317,7 @@ __global__ void __launch_bounds__(kThreads, 1) FewRowsKernel(const __grid_consta
     float sum = 0;
 #pragma unroll
     for (int t = 0; t < kTeams; ++t) sum += shared.sums[t][i][j];
-    FinishElement(job, b, first_row + i, first_col + j, sum * W::kSumFactor);
+    FinishElement(job, b, first_row + i, first_col + j, sum * SumFactor(kType, kRecipe));
   }
 }
 
@@ -380,17 +361,10 @@ bool FewRowsGemmTakes(const ops::Arithmetic<Tensor>& arithmetic,
   const Tensor& rows = product.a.elements;
   const ScaledTensor weights = Transposed(product.b);
   const DataType type = weights.elements.type;
-  bool fits = arithmetic.accumulator == kF32;
-  auto check_type = [&](const Tensor& tensor, ops::Access) {
-    fits &= !tensor || IsHalfOrF32(tensor.type);
-    return tensor;
-  };
-  arithmetic.Map(check_type);
-  product.results.Map(check_type);
   const int64_t blocks =
       product.batch() * CeilDiv(product.m(), kMostRows) * CeilDiv(product.n(), 32);
-  return fits && product.k() > 0 && product.k() <= 1 << 30 && blocks <= 1 << 30 &&
-         !product.a.quantized() && IsHalf(rows.type) &&
+  return FinishesInF32(arithmetic, product.results) && product.k() > 0 && product.k() <= 1 << 30 && blocks <= 1 << 30 &&
+         !product.a.quantized() && !product.a.multiplier && IsHalf(rows.type) &&
          type == (HasFp4Elements(weights.recipe) ? kF4E2M1 : kF8E4M3) &&
          product.k() % (128 / BitsOf(type)) == 0 && HasAlignedRows(rows) &&
          HasAlignedRows(weights.elements) && weights.elements.row_stride <= 1 << 24 &&

@@ -23,6 +23,19 @@ inline bool IsPlainProduct(const ops::Arithmetic<Tensor>& arithmetic,
          (!c || c.type == d.type);
 }
 
+// Whether the epilogue's arithmetic is F32, and all that it reads and writes is F32, F16 or BF16.
+inline bool FinishesInF32(const ops::Arithmetic<Tensor>& arithmetic,
+                          const ops::Results<Tensor>& results) {
+  bool fits = arithmetic.accumulator == DataType::kF32;
+  auto check_type = [&](const Tensor& tensor, ops::Access) {
+    fits &= !tensor || IsHalfOrF32(tensor.type);
+    return tensor;
+  };
+  arithmetic.Map(check_type);
+  results.Map(check_type);
+  return fits;
+}
+
 // Whether the rows are contiguous and each starts at a multiple of `bytes`.
 inline bool HasAlignedRows(const Tensor& tensor, int bytes = 16) {
   const int64_t strides =

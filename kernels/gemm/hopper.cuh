@@ -95,6 +95,23 @@ __device__ __forceinline__ void MultiplyPanels(uint32_t a, uint32_t b, float* su
   }
 }
 
+template <typename Instruction, size_t... kIndex>
+__device__ __forceinline__ void Issue(const uint32_t (&a)[4], uint64_t b, float* sums, bool add,
+                                      std::index_sequence<kIndex...>) {
+  Instruction::fma(a[0], a[1], a[2], a[3], b, sums[kIndex]...,
+                   static_cast<cute::SM90::GMMA::ScaleOut>(add));
+}
+
+// The same for one step, with the warp's fragments of `a` in registers, as MultiplyAdd takes them.
+template <DataType kType, int N>
+__device__ __forceinline__ void MultiplyStep(const uint32_t (&a)[4], uint32_t b, int step,
+                                             float* sums, bool add) {
+  using Element = ElementOf<kType>;
+  using Shape = cute::Shape<cute::Int<kPanelLines>, cute::Int<N>, cute::Int<256 / BitsOf(kType)>>;
+  using Instruction = decltype(cute::SM90::GMMA::rs_op_selector<Element, Element, float, Shape>());
+  Issue<Instruction>(a, Describe<true>(b, step), sums, add, std::make_index_sequence<N / 2>());
+}
+
 // Runs the products that `start` starts, which write the first `kCount` of `sums`, to their end.
 template <int kCount, typename Start>
 __device__ __forceinline__ void RunProducts(float* sums, Start start) {

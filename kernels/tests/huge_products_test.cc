@@ -9,6 +9,7 @@
 #include "gemmd/kernels/mixed_gemm.h"
 #include "gemmd/kernels/split_gemm.h"
 #include "gemmd/kernels/tiny_gemm.h"
+#include "gemmd/kernels/weights_gemm.h"
 #include "kernels/tests/huge_tensor.h"
 #include "kernels/tests/products.h"
 #include "server/backend/cpu/cpu_ops.h"
@@ -138,6 +139,25 @@ TEST_F(HopperTest, MultipliesHugeNarrowWeights) {
   ASSERT_TRUE(FewRowsGemmTakes({}, product));
   GEMMD_EXPECT_CUDA(FewRowsGemm({}, product, nullptr));
   ends.ExpectResult(/*transposed=*/true);
+}
+
+TEST_F(HopperTest, MultipliesHugeRowsOrWeightsInTiles) {
+  for (const bool tall : {false, true}) {
+    Ends ends(kBF16, kF8E4M3);
+    ops::Product<Tensor> product = ends.small();
+    (tall ? product.a : product.b).elements =
+        tall ? ends.Huge(Layout::RowMajor(kBF16, kRows, kSide), product.a.elements)
+             : ends.Huge(Layout::ColumnMajor(kF8E4M3, kSide, kRows), product.b.elements);
+    const Layout d =
+        tall ? Layout::RowMajor(kBF16, kRows, kSide) : Layout::ColumnMajor(kBF16, kSide, kRows);
+    product.results.d = {d, product.results.d.data};
+    const Tensor workspace = ends.Huge(Layout::RowMajor(kU8, 1, WeightsGemmWorkspaceBytes(product)));
+    product.results.d = ends.Huge(d);
+    if (!ends.fits()) GTEST_SKIP() << "no room";
+    ASSERT_TRUE(WeightsGemmTakes({}, product));
+    GEMMD_EXPECT_CUDA(WeightsGemm({}, product, workspace.data, nullptr));
+    ends.ExpectResult(/*transposed=*/!tall);
+  }
 }
 
 TEST_F(HopperTest, SplitsAHugeOperand) {

@@ -19,6 +19,23 @@ class HopperTest : public KernelTest {
   }
 };
 
+// Device memory that the kernel may change as it likes. It starts as NaNs.
+class Workspace {
+ public:
+  explicit Workspace(int64_t bytes) {
+    GEMMD_EXPECT_CUDA(cudaMalloc(&data_, bytes));
+    GEMMD_EXPECT_CUDA(cudaMemset(data_, 0xFF, bytes));
+  }
+  Workspace(const Workspace&) = delete;
+  Workspace& operator=(const Workspace&) = delete;
+  ~Workspace() { cudaFree(data_); }
+
+  void* get() const { return data_; }
+
+ private:
+  void* data_ = nullptr;
+};
+
 // With `padding` elements after each row or column.
 inline Layout PaddedLayout(DataType type, int64_t rows, int64_t cols, bool column_major,
                            int padding, int64_t batch = 1) {

@@ -161,20 +161,6 @@ TEST_F(HopperTest, MultipliesFewRowsByNarrowWeights) {
   }
 }
 
-// Device memory that the kernel may change as it likes.
-class Workspace {
- public:
-  explicit Workspace(int64_t bytes) { GEMMD_EXPECT_CUDA(cudaMalloc(&data_, bytes)); }
-  Workspace(const Workspace&) = delete;
-  Workspace& operator=(const Workspace&) = delete;
-  ~Workspace() { cudaFree(data_); }
-
-  void* get() const { return data_; }
-
- private:
-  void* data_ = nullptr;
-};
-
 TEST_F(HopperTest, MultipliesSplitOperands) {
   for (const Shape shape :
        {Shape{1, 1, 1}, Shape{128, 128, 64}, Shape{130, 259, 201}, Shape{1700, 129, 7}}) {

@@ -59,6 +59,19 @@ TEST_P(OwnKernelsTest, MultipliesFewRowsByNarrowWeights) {
   }
 }
 
+TEST_P(OwnKernelsTest, MultipliesManyRowsByNarrowWeightsAtAnyAlignment) {
+  for (const Recipe recipe : kRecipes) {
+    for (const Type rows : {kBf16, kF16}) {
+      GemmCase gemm = Plain({37, 50, 1302}, {rows, DefaultElementType(recipe), kF32}, Values::kFull);
+      gemm.b.recipe = recipe;
+      gemm.b.transpose = v1::TRANSPOSE_TRANSPOSE;
+      gemm.bias = Bias::kPerColumn;
+      gemm.activation = v1::ACTIVATION_SILU;
+      CheckBy("weights_gemm", gemm);
+    }
+  }
+}
+
 TEST_P(OwnKernelsTest, SplitsF32WithoutLosingMagnitudesOrSpecialValues) {
   constexpr int64_t kSide = 1024;
   constexpr int64_t kDepth = 256;

@@ -11,7 +11,7 @@ namespace {
 using Arithmetic = ops::Arithmetic<View>;
 
 // The families that a product is offered to, in order. The general kernel takes what they decline.
-constexpr std::array kFamilies = {PlanTiny, PlanFewRows, PlanSplit, PlanWithLt};
+constexpr std::array kFamilies = {PlanTiny, PlanWeights, PlanSplit, PlanWithLt};
 
 // In a list, products up to this size gain more from sharing a launch than from tensor cores.
 constexpr double kListedWork = 1 << 24;

@@ -1,6 +1,6 @@
-// Plans a GroupedGemm: Hopper's kernel if it takes the operands; else, with the sizes known here, a
-// list of ordinary products; else the mixed kernel; else one of those kernels on operands that are
-// first decoded or realigned; else the general kernel.
+// Plans a GroupedGemm: one of Hopper's kernels if it takes the operands; else, with the sizes known
+// here, a list of ordinary products; else the mixed kernel; else one of those kernels on operands
+// that are first decoded or realigned; else the general kernel.
 #include <algorithm>
 
 #include "gemmd/kernels/grouped_gemm.h"
@@ -10,13 +10,6 @@
 
 namespace gemmd::server {
 namespace {
-
-std::vector<ops::Experts<Tensor>> UnplacedExperts(const GroupedGemm& gemm) {
-  std::vector<ops::Experts<Tensor>> experts;
-  experts.reserve(gemm.experts.size());
-  for (const auto& some : gemm.experts) experts.push_back(some.Map(Unplaced));
-  return experts;
-}
 
 bool PlanMixed(PlanBuilder& plan, const GroupedGemm& gemm) {
   const ops::GroupedRows<Tensor> rows = gemm.rows.Map(Unplaced);
@@ -39,21 +32,6 @@ bool PlanOnHopper(PlanBuilder& plan, GroupedGemm gemm) {
   }
   plan.Emit(std::move(gemm), {Launch::Kernel::kGrouped});
   return true;
-}
-
-// Copies an operand of lines x k, decoded but for its multiplier, into aligned rows of `type`.
-Operand InAlignedRows(PlanBuilder& plan, Operand operand, DataType type) {
-  const View multiplier = std::exchange(operand.multiplier, {});
-  const View elements = operand.elements;
-  View rows = elements;
-  if (operand.quantized() || elements.type != type || elements.col_stride != 1 ||
-      !IsVectorAligned(elements)) {
-    rows = Slice(plan.Temporary(Layout::RowMajor(type, elements.rows, RoundUp(elements.cols, 8),
-                                                 elements.batch)),
-                 {0, elements.rows}, {0, elements.cols});
-    plan.Emit(ops::Convert<View>{operand, rows});
-  }
-  return {.elements = rows, .multiplier = multiplier};
 }
 
 bool PlanDecoded(PlanBuilder& plan, GroupedGemm gemm) {
@@ -109,7 +87,7 @@ bool PlanAsList(PlanBuilder& plan, const GroupedGemm& gemm) {
 }  // namespace
 
 void PlanGroupedGemm(PlanBuilder& plan, const GroupedGemm& gemm) {
-  if (!PlanOnHopper(plan, gemm) && !PlanAsList(plan, gemm) && !PlanMixed(plan, gemm) &&
+  if (!PlanOnHopper(plan, gemm) && !PlanNarrowExperts(plan, gemm) && !PlanAsList(plan, gemm) && !PlanMixed(plan, gemm) &&
       !PlanDecoded(plan, gemm))
     plan.Emit(gemm);
 }

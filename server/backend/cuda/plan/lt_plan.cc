@@ -11,9 +11,6 @@ namespace {
 using Arithmetic = ops::Arithmetic<View>;
 using Scaling = LtMethod::Scaling;
 
-// Below these, our general kernel finishes before several launches could.
-constexpr double kSmallWork = 1 << 21;
-constexpr int64_t kSmallDepth = 512;
 // From here on, copying misaligned operands costs less than the slower kernels that they would get.
 constexpr double kRealignWork = 1 << 28;
 constexpr int64_t kRealignSide = 112;
@@ -81,9 +78,7 @@ class Attempt {
       call.results = {.d = plan_.Temporary(Layout::ColumnMajor(type, m_, n_, product_.batch()))};
     }
 
-    const bool small =
-        product_.work() * product_.batch() < kSmallWork && product_.k() <= kSmallDepth;
-    if (small && (ending != Ending::kFused || plan_.StepsSince(mark) > 0)) return false;
+    if (IsSmall(product_) && (ending != Ending::kFused || plan_.StepsSince(mark) > 0)) return false;
     const std::optional<LtShape> shape = ShapeForLt(arithmetic, call);
     const std::optional<LtAlgorithm> algorithm = shape ? plan_.AlgorithmFor(*shape) : std::nullopt;
     if (!algorithm) return false;

@@ -1,7 +1,6 @@
 // When a product goes to one of our specialised kernels. What each can take is in its header.
 #include <algorithm>
 
-#include "gemmd/kernels/few_rows_gemm.h"
 #include "gemmd/kernels/mixed_gemm.h"
 #include "gemmd/kernels/split_gemm.h"
 #include "gemmd/kernels/tiny_gemm.h"
@@ -15,12 +14,6 @@ using Arithmetic = ops::Arithmetic<View>;
 // On a short batch of larger members the library's kernels end a microsecond sooner.
 constexpr int64_t kAlwaysTinySide = 16;
 constexpr int64_t kLeastTinyBatch = 256;
-
-// With more rows, decoding the weights once costs less than reading them for every 16 rows.
-constexpr int64_t kMostFewRows = 96;
-// The kernel does not divide k among blocks, so a long k needs enough columns to fill the GPU.
-constexpr int64_t kMostDepthPerColumn = 32;
-constexpr int64_t kAnyDepth = 8192;
 
 // A smaller result leaves so many multiprocessors idle that ordinary arithmetic is as fast.
 constexpr int64_t kLeastSplitResult = 1 << 20;
@@ -37,26 +30,6 @@ bool SuitsTiny(const Arithmetic& arithmetic, const Product& product, int64_t cou
   return (count >= kLeastTinyBatch ||
           std::max({product.m(), product.n(), product.k()}) <= kAlwaysTinySide) &&
          kernels::TinyGemmTakes(arithmetic.Map(Unplaced), product.Map(Unplaced));
-}
-
-bool TryFewRows(PlanBuilder& plan, const Arithmetic& arithmetic, Product product) {
-  const View rows = product.a.elements;
-  if (product.m() > kMostFewRows || BitsOf(rows.type) != 16 ||
-      BitsOf(product.b.elements.type) > 8 ||
-      product.k() > std::max(kAnyDepth, kMostDepthPerColumn * product.n() * product.batch()))
-    return false;
-  const PlanBuilder::Mark mark = plan.mark();
-  if (rows.col_stride != 1 || !IsVectorAligned(rows)) {
-    product.a.elements =
-        plan.Temporary(Layout::RowMajor(rows.type, rows.rows, rows.cols, rows.batch));
-    plan.Emit(ops::Convert<View>{{rows}, product.a.elements});
-  }
-  if (!kernels::FewRowsGemmTakes(arithmetic.Map(Unplaced), product.Map(Unplaced))) {
-    plan.Rewind(mark);
-    return false;
-  }
-  plan.Emit(Gemm{arithmetic, {product}}, {Launch::Kernel::kFewRows});
-  return true;
 }
 
 }  // namespace
@@ -81,11 +54,6 @@ bool PlanTinyList(PlanBuilder& plan, const Gemm& gemm) {
     return false;
   plan.Emit(gemm, {Launch::Kernel::kTiny});
   return true;
-}
-
-bool PlanFewRows(PlanBuilder& plan, const Arithmetic& arithmetic, const Product& product) {
-  return plan.gpu().capability == 90 && (TryFewRows(plan, arithmetic, product) ||
-                                         TryFewRows(plan, arithmetic, product.Transposed()));
 }
 
 bool PlanSplit(PlanBuilder& plan, const Arithmetic& arithmetic, const Product& product) {

@@ -114,6 +114,18 @@ inline Tensor Unplaced(const View& view, Access /*access*/ = Access::kRead) {
   return {view, view ? reinterpret_cast<void*>(Arena::kAlignment + view.offset) : nullptr};
 }
 
+inline std::vector<ops::Experts<Tensor>> UnplacedExperts(const GroupedGemm& gemm) {
+  std::vector<ops::Experts<Tensor>> experts;
+  experts.reserve(gemm.experts.size());
+  for (const auto& some : gemm.experts) experts.push_back(some.Map(Unplaced));
+  return experts;
+}
+
+// Whether our general kernel finishes it before several launches could.
+inline bool IsSmall(const Product& product) {
+  return product.work() * product.batch() < 1 << 21 && product.k() <= 512;
+}
+
 // Some rows of a product. With scales on A, they start as Slice needs them to.
 inline Product RowsOf(Product product, Range rows) {
   const Range cols = {0, product.n()};
@@ -125,6 +137,9 @@ inline Product RowsOf(Product product, Range rows) {
 
 // planner.cc: any op on device memory.
 void PlanOp(PlanBuilder& plan, Op op);
+// planner.cc: an operand of lines x k, decoded but for its multiplier, in aligned rows of `type`.
+// It is copied unless it lies so already.
+Operand InAlignedRows(PlanBuilder& plan, Operand operand, DataType type);
 // shared_memory_plan.cc: any op on any memory.
 void PlanOnCopies(PlanBuilder& plan, Op op);
 
@@ -143,11 +158,14 @@ void PlanRows(PlanBuilder& plan, ops::Scatter<View> op);
 // own_kernels.cc: where our kernels beat the library.
 bool PlanTiny(PlanBuilder& plan, const ops::Arithmetic<View>& arithmetic, const Product& product);
 bool PlanTinyList(PlanBuilder& plan, const Gemm& gemm);
-bool PlanFewRows(PlanBuilder& plan, const ops::Arithmetic<View>& arithmetic,
-                 const Product& product);
 bool PlanSplit(PlanBuilder& plan, const ops::Arithmetic<View>& arithmetic, const Product& product);
 // Whether a member of a list belongs in the launch for mixed shapes.
 bool SuitsMixed(const ops::Arithmetic<View>& arithmetic, const Product& product);
+
+// weights_plan.cc: 8-bit and 4-bit weights, read at their own size.
+bool PlanWeights(PlanBuilder& plan, const ops::Arithmetic<View>& arithmetic,
+                 const Product& product);
+bool PlanNarrowExperts(PlanBuilder& plan, GroupedGemm gemm);
 
 // lt_plan.cc: cuBLASLt, with whatever must come before and after it.
 bool PlanWithLt(PlanBuilder& plan, const ops::Arithmetic<View>& arithmetic, const Product& product);

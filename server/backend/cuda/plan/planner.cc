@@ -30,6 +30,20 @@ void PlanOp(PlanBuilder& plan, Op op) {
              op);
 }
 
+Operand InAlignedRows(PlanBuilder& plan, Operand operand, DataType type) {
+  const View multiplier = std::exchange(operand.multiplier, {});
+  const View elements = operand.elements;
+  View rows = elements;
+  if (operand.quantized() || elements.type != type || elements.col_stride != 1 ||
+      !IsVectorAligned(elements)) {
+    rows = Slice(plan.Temporary(Layout::RowMajor(type, elements.rows, RoundUp(elements.cols, 128 / BitsOf(type)),
+                                                 elements.batch)),
+                 {0, elements.rows}, {0, elements.cols});
+    plan.Emit(ops::Convert<View>{operand, rows});
+  }
+  return {.elements = rows, .multiplier = multiplier};
+}
+
 absl::StatusOr<std::vector<Launch>> Plan(Dataflow& flow, const GpuTraits& gpu, LtOracle& oracle,
                                          Interrupt interrupt) {
   TileSearches(flow);
@@ -69,6 +83,8 @@ std::string_view FamilyOf(const Op& op, const Launch& launch) {
       return "split_gemm";
     case kGrouped:
       return "grouped_gemm";
+    case kWeights:
+      return "weights_gemm";
   }
   return NameOf(op);
 }

@@ -30,6 +30,7 @@ struct Launch {
     kFewRows,        // A Gemm of one product.
     kSplit,          // A Gemm of one product.
     kGrouped,        // A GroupedGemm.
+    kWeights,        // A Gemm of one product, or a GroupedGemm.
   };
 
   // For kCopy.

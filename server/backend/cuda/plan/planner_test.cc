@@ -47,7 +47,7 @@ std::string PlanOf(Dataflow& flow, Op op, const GpuTraits& gpu) {
   for (size_t i = 0; i < launches.size(); ++i) {
     const Op& step = flow.steps[i].op;
     constexpr std::string_view kKernels[] = {"general", "copy",     "lt",    "batched", "tiny",
-                                             "mixed",   "few_rows", "split", "grouped"};
+                                             "mixed",   "few_rows", "split", "grouped", "weights"};
     names.push_back(std::holds_alternative<ops::Convert<View>>(step) ? "convert"
                     : std::holds_alternative<ops::Epilogue<View>>(step)
                         ? "epilogue"
@@ -132,11 +132,29 @@ TEST(PlannerTest, SharesOneLaunchAmongSmallProducts) {
             "lt mixed");
 }
 
-TEST(PlannerTest, ReadsNarrowWeightsAtTheirOwnSizeForFewRows) {
+TEST(PlannerTest, ReadsNarrowWeightsAtTheirOwnSizeUntilDecodingThemOncePays) {
   EXPECT_EQ(PlanOfRows(1, false), "few_rows");
   EXPECT_EQ(PlanOfRows(16, true), "few_rows");
-  EXPECT_EQ(PlanOfRows(512, false), "convert lt");
+  EXPECT_EQ(PlanOfRows(17, true), "weights");
+  EXPECT_EQ(PlanOfRows(512, false), "weights");
+  EXPECT_EQ(PlanOfRows(4096, false), "convert lt");
   EXPECT_EQ(PlanOfRows(1, false, kAmpere), "convert lt");
+}
+
+TEST(PlannerTest, KeepsWeightsWithF32BlockScalesOnTensorCores) {
+  const auto plan = [](DataType rows, Recipe recipe, int64_t m, bool along_k = true) {
+    Dataflow flow;
+    const Operand weights = Lines(flow, kF8E4M3, Recipe::kBlock2d, 4096, 4096);
+    const Product product = {Lines(flow, rows, recipe, m, 4096),
+                             along_k ? Transposed(weights) : weights,
+                             {.d = flow.AddTemporary(Layout::RowMajor(kBF16, m, 4096))}};
+    return PlanOf(flow, Gemm{{}, {product}}, kHopper);
+  };
+  EXPECT_EQ(plan(kBF16, Recipe::kNone, 8192), "weights");
+  EXPECT_EQ(plan(kF16, Recipe::kNone, 256, /*along_k=*/false), "convert weights");
+  EXPECT_EQ(plan(kF4E2M1, Recipe::kMxfp4, 256), "convert weights");
+  EXPECT_EQ(plan(kF8E4M3, Recipe::kBlock1d, 8), "weights");
+  EXPECT_EQ(plan(kF8E4M3, Recipe::kBlock1d, 4096), "lt");
 }
 
 TEST(PlannerTest, SplitsF32OnlyOnRequestAndWhereItPays) {
@@ -152,7 +170,8 @@ TEST(PlannerTest, SplitsF32OnlyOnRequestAndWhereItPays) {
 TEST(PlannerTest, GivesGroupsToTheFastestKernelThatTakesThem) {
   EXPECT_EQ(PlanOfGroups(kBF16, kBF16, Recipe::kNone, true), "grouped");
   EXPECT_EQ(PlanOfGroups(kF8E4M3, kF8E4M3, Recipe::kBlock2d, false), "grouped");
-  EXPECT_EQ(PlanOfGroups(kBF16, kF4E2M1, Recipe::kMxfp4, false), "convert grouped");
+  EXPECT_EQ(PlanOfGroups(kBF16, kF4E2M1, Recipe::kMxfp4, false), "weights");
+  EXPECT_EQ(PlanOfGroups(kBF16, kF8E4M3, Recipe::kBlock2d, true), "weights");
   EXPECT_EQ(PlanOfGroups(kF32, kF32, Recipe::kNone, true), "lt lt");
   EXPECT_EQ(PlanOfGroups(kF32, kF32, Recipe::kNone, false), "general");
 }

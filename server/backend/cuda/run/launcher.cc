@@ -12,6 +12,7 @@
 #include "gemmd/kernels/routing.h"
 #include "gemmd/kernels/split_gemm.h"
 #include "gemmd/kernels/swizzle.h"
+#include "gemmd/kernels/weights_gemm.h"
 
 namespace gemmd::server {
 namespace {
@@ -141,6 +142,8 @@ absl::Status Launcher::EnqueueGemm(const Gemm& gemm, const Launch& launch) {
       return Launched(kernels::TinyGemm(arithmetic, product, stream_));
     case Kernel::kFewRows:
       return Launched(kernels::FewRowsGemm(arithmetic, product, stream_));
+    case Kernel::kWeights:
+      return Launched(kernels::WeightsGemm(arithmetic, product, workspace_, stream_));
     case Kernel::kSplit:
       return Launched(kernels::SplitGemm(arithmetic, product, workspace_, stream_));
     default:
@@ -185,12 +188,15 @@ absl::Status Launcher::EnqueueGrouped(const GroupedGemm& gemm, const Launch& lau
     return Launched(kernels::GroupedGemm(rows, experts, table, stream_));
   }
   const bool mixed = launch.kernel == Kernel::kMixed;
-  const kernels::WorkList list =
-      mixed ? kernels::PackMixedGemm(rows, experts) : kernels::PackGeneralGemm(rows, experts);
+  const bool narrow = launch.kernel == Kernel::kWeights;
+  const kernels::WorkList list = narrow  ? kernels::PackWeightsGemm(experts)
+                                 : mixed ? kernels::PackMixedGemm(rows, experts)
+                                         : kernels::PackGeneralGemm(rows, experts);
   ABSL_ASSIGN_OR_RETURN(std::byte* const table, UploadTable(list.table));
-  if (!mixed) return Launched(kernels::GeneralGemm(rows, list, table, stream_));
   std::byte* const beyond = workspace_ + experts.size() * kernels::WorkList::kMostBytesPerEntry;
-  return Launched(kernels::MixedGemm(rows, list, table, beyond, stream_));
+  return Launched(narrow  ? kernels::WeightsGemm(rows, experts, table, beyond, stream_)
+                  : mixed ? kernels::MixedGemm(rows, list, table, beyond, stream_)
+                          : kernels::GeneralGemm(rows, list, table, stream_));
 }
 
 absl::Status Launcher::EnqueueMoves(const MoveScales& list) {
