@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <optional>
 
+#include <absl/strings/match.h>
+
 #include "bench/cublas_baseline.h"
 #include "bench/kernels/batched_library.h"
 #include "bench/kernels/device.h"
@@ -128,7 +130,8 @@ ProductOutcome Contest(const Problem& problem) {
 
   // The baseline has just tried the library's algorithms; this is when the server does.
   const int settled = server::AlgorithmTuner::UsesToSettle(ours.work() * ours.batch());
-  for (int uses = 0; uses < settled; uses += sets) bench.Enqueue(plan);
+  const bool tunes = absl::StrContains(bench.Kernels(plan), "cublaslt");
+  for (int uses = 0; tunes && uses < settled; uses += sets) bench.Enqueue(plan);
 
   Pair errors;
   bench.Poison(d.back());

@@ -86,6 +86,19 @@ Problem Cliff(Draw& draw) {
   return problem;
 }
 
+// One layer of a model, as the rows grow. It has no targets; the families hold those.
+void MeasureByRows(const Reporter& reporter) {
+  for (const Recipe recipe : {kBlock2d, kMxfp8, kMxfp4, kNvfp4}) {
+    for (const int64_t rows : {1, 4, 16, 32, 64, 128, 256, 512, 1024, 2048, 8192}) {
+      Problem problem = ProblemOf(kBF16, kBF16, rows, 14336, 4096);
+      problem.b_recipe = recipe;
+      const Pair time = Measure(problem).microseconds;
+      reporter.LowerIsBetter({absl::StrFormat("%s, %d rows", NameOf(kBF16, recipe), rows), kBaseline,
+                              time.ours, time.baseline, "us", 0});
+    }
+  }
+}
+
 Case CaseOf(const char* name, const char* baseline, double target, Problem (*problem)(Draw&)) {
   return FamilyCase(name, baseline, target,
                     [=](Draw& draw, int) { return Measure(problem(draw)); });
@@ -102,6 +115,7 @@ std::vector<Case> FormatCases() {
                  [](Draw& draw) {
                    return Weights(draw, 65, 8192, draw.Heads() ? Fp8Recipe(draw) : Fp4Recipe(draw));
                  }),
+          {"kernel/weights_by_rows", MeasureByRows},
           CaseOf("kernel/block_fp8", kBaseline, 1.5, BlockFp8),
           CaseOf("kernel/cliffs", "cuBLASLt, aligned, in the wider type", 0.5, Cliff)};
 }

@@ -1,5 +1,6 @@
 // kernel/passes: every op that is no product, on 64 to 256 MB, against a copy of as many bytes.
 #include <array>
+#include <deque>
 
 #include <absl/strings/str_format.h>
 
@@ -25,7 +26,7 @@ class Pass {
   }
 
   // The numbers from 0 stand for each kind in turn.
-  Measured Measure(int number) {
+  Measured Measure(int number, std::deque<std::future<void>>& checks) {
     static constexpr std::array kKinds = {&Pass::Elementwise, &Pass::Quantize, &Pass::Reduce,
                                           &Pass::Normalize,   &Pass::Convert,  &Pass::RmsNorm,
                                           &Pass::Index,       &Pass::Permute};
@@ -33,7 +34,7 @@ class Pass {
     const int plan = bench_.Plan(ops_);
     const Pair time =
         TimeAgainstCopy(bench_.stream(), bytes_, 1, [&](int) { bench_.Enqueue(plan); });
-    bench_.CheckAgainstCpu(ops_);
+    checks.push_back(bench_.CheckAgainstCpu(ops_));
     return {absl::StrFormat("%s, %s %dx%d", name, NameOf(x_.type), x_.rows, x_.cols), time,
             bench_.Kernels(plan)};
   }
@@ -167,9 +168,16 @@ class Pass {
 
 std::vector<Case> PassCases() {
   constexpr int kProblems = 56;  // Each kind seven times, which reaches every recipe.
+  constexpr size_t kMostChecks = 12;
   return {FamilyCase(
       "kernel/passes", "GPU copy", 0.75,
-      [](Draw& draw, int number) { return Pass(draw).Measure(number); }, kProblems)};
+      [checks = std::make_shared<std::deque<std::future<void>>>()](Draw& draw, int number) {
+        const Measured measured = Pass(draw).Measure(number, *checks);
+        for (; checks->size() > (number + 1 < kProblems ? kMostChecks : 0); checks->pop_front())
+          checks->front().get();
+        return measured;
+      },
+      kProblems)};
 }
 
 }  // namespace gemmd::bench

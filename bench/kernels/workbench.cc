@@ -38,7 +38,8 @@ server::CudaLane& TheLane() {
 double ToleranceOf(const server::Product& product) {
   const DataType result = product.results.d.type;
   if (IsInteger(result)) return 0;
-  if (result == DataType::kF64) return 0x1p-44;
+  // A quantized value may or may not be rounded to F32 before it is used.
+  if (result == DataType::kF64) return product.a.quantized() || product.b.quantized() ? 0x1p-20 : 0x1p-44;
   if (result == DataType::kBF16 || IsFp8(product.a.elements.type)) return 0x1p-7;
   return result == DataType::kF16 ? 0x1p-10 : 0x1p-15;
 }
@@ -210,34 +211,42 @@ double Workbench::CheckProduct(const server::Product& batch, Activation activati
   return std::sqrt(squared_errors / squared_sums);
 }
 
-void Workbench::CheckAgainstCpu(const std::vector<server::Op>& ops) {
-  const std::unique_ptr<server::Backend> cpu = server::NewCpuBackend();
+std::future<void> Workbench::CheckAgainstCpu(const std::vector<server::Op>& ops) {
+  std::unique_ptr<server::Backend> cpu = server::NewCpuBackend();
   server::Bindings copies;
   for (const auto& buffer : bindings_.buffers) {
     auto copy = cpu->Allocate(buffer->bytes());
     Check(copy.status());
-    std::ranges::copy(Download<std::byte>(buffer->data(), buffer->bytes()), (*copy)->data());
+    bench::Check(cudaMemcpy((*copy)->data(), buffer->data(), buffer->bytes(), cudaMemcpyDefault),
+                 "downloading");
     copies.buffers.push_back(*std::move(copy));
   }
   server::Dataflow flow = {slots_};
   for (const server::Op& op : ops) flow.steps.push_back({op});
-  Check(server::RunOnce(*cpu, *cpu->NewLane(/*urgent=*/false).value(), flow, copies));
 
-  ForEachView(ops.back(), [&](const View& view, ops::Access access) {
-    if (!ops::Writes(access)) return;
-    // Codes and indices are exact. One sum may round the other way, and change a 16-bit result.
-    const double tolerance = !IsWideFloat(view.type)       ? 0
-                             : view.type == DataType::kF32 ? 1e-4
-                                                           : 0x1p-7;
-    std::vector<std::byte> got = Download<std::byte>(TensorOf(view).data, view.SpanBytes());
-    const Tensor wanted = {view, copies.buffers[slots_[view.slot].buffer]->data() + view.offset};
-    for (int64_t n = 0; n < view.elements(); n += 1 + view.elements() / 99991) {
-      const auto x = Load<ComplexOf<double>>({view, got.data()}, 0, n / view.cols, n % view.cols);
-      const auto y = Load<ComplexOf<double>>(wanted, 0, n / view.cols, n % view.cols);
-      const bool close = std::fabs(x.re - y.re) <= tolerance * (std::fabs(y.re) + 1e-2);
-      if (!close && x.re != y.re && !(std::isnan(x.re) && std::isnan(y.re)))
-        throw std::runtime_error(absl::StrCat("a result is wrong: ", x.re, " for ", y.re));
-    }
+  return std::async(std::launch::async, [cpu = std::move(cpu), copies = std::move(copies), flow]() mutable {
+    // Calls `f(value, tolerance)` for some elements of each result.
+    auto sample = [&](auto f) {
+      ForEachView(flow.steps.back().op, [&](const View& view, ops::Access access) {
+        if (!ops::Writes(access)) return;
+        // Codes and indices are exact. One sum may round the other way, and change a 16-bit result.
+        const double tolerance = !IsWideFloat(view.type)       ? 0
+                                 : view.type == DataType::kF32 ? 1e-4
+                                                               : 0x1p-7;
+        const Tensor tensor = {view, copies.buffers[flow.slots[view.slot].buffer]->data() + view.offset};
+        for (int64_t n = 0; n < view.elements(); n += 1 + view.elements() / 99991)
+          f(Load<ComplexOf<double>>(tensor, 0, n / view.cols, n % view.cols).re, tolerance);
+      });
+    };
+    std::vector<double> got;
+    sample([&](double x, double) { got.push_back(x); });
+    Check(server::RunOnce(*cpu, *cpu->NewLane(/*urgent=*/false).value(), flow, copies));
+    sample([next = got.begin()](double y, double tolerance) mutable {
+      const double x = *next++;
+      const bool close = std::fabs(x - y) <= tolerance * (std::fabs(y) + 1e-2);
+      if (!close && x != y && !(std::isnan(x) && std::isnan(y)))
+        throw std::runtime_error(absl::StrCat("a result is wrong: ", x, " for ", y));
+    });
   });
 }
 

@@ -1,6 +1,7 @@
 // Runs programs as the server's lanes do, through the planner, but without the server around them.
 #pragma once
 
+#include <future>
 #include <memory>
 #include <vector>
 
@@ -45,7 +46,8 @@ class Workbench {
   double CheckProduct(const server::Product& product, Activation activation = Activation::kNone);
   // Runs ops on the CPU backend, on copies of all matrices, and compares the results, which the GPU
   // has made already. They have no temporaries, and are not in place.
-  void CheckAgainstCpu(const std::vector<server::Op>& ops);
+  // The CPU takes seconds, so that goes on in another thread.
+  std::future<void> CheckAgainstCpu(const std::vector<server::Op>& ops);
   // Overwrites a result, so that a check sees only what was written later.
   void Poison(const View& view) const;
   // A slice's values, decoded, row by row.

@@ -98,14 +98,17 @@ class _Bench:
             "job/encoder": ("eager PyTorch", self._device, (torch.float32, torch.bfloat16)),
             "job/encoder_cpu": (f"PyTorch on {_CPU_THREADS} threads", "cpu", (torch.float32,)),
         }
-        for case in filter(rivals.__contains__, cases):
-            baseline, device, dtypes = rivals[case]
-            for name, (kind, sizes, length) in _ENCODERS.items():
-                for dtype in dtypes:
-                    model = _Pooled(self._network(kind, sizes)).to(dtype)
+        for name, (kind, sizes, length) in _ENCODERS.items():
+            for dtype in (torch.float32, torch.bfloat16):
+                chosen = [case for case in cases if case in rivals and dtype in rivals[case][2]]
+                if not chosen:
+                    continue
+                model = _Pooled(self._network(kind, sizes, dtype))
+                torch.compiler.reset()
+                remote = torch.compile(model, backend=gemmd.torch.backend(self._gpu))
+                for case in chosen:
+                    baseline, device, _ = rivals[case]
                     local = copy.deepcopy(model).to(device)
-                    torch.compiler.reset()
-                    remote = torch.compile(model, backend=gemmd.torch.backend(self._gpu))
                     for batch in _BATCHES[:1] if self._tiny else _BATCHES:
                         x = torch.randint(_TINY["vocab_size"], (batch, length))
                         if kind == "ViTModel":
@@ -116,7 +119,7 @@ class _Bench:
 
     def decoder(self) -> dict[str, Any]:
         """A token after a prompt: its number goes in, and the logits of the next come out."""
-        model = self._network("LlamaForCausalLM", _LLAMA).bfloat16()
+        model = self._network("LlamaForCausalLM", _LLAMA, torch.bfloat16)
         prompt, start = torch.randint(_TINY["vocab_size"], (1, _PROMPT)), torch.tensor(0)
         token, position = prompt[:, :1].clone(), torch.tensor(_PROMPT)
         dynamic = [{1: torch.export.Dim("length", max=_CACHE)}, None]
@@ -138,12 +141,13 @@ class _Bench:
         ours = functools.partial(remote, token, position)
         return self._row("job/decode", "Llama 1B bfloat16", "PyTorch as a CUDA graph", ours, theirs)
 
-    def _network(self, name: str, sizes: dict[str, Any]) -> nn.Module:
+    def _network(self, name: str, sizes: dict[str, Any], dtype: torch.dtype) -> nn.Module:
         import transformers  # noqa: PLC0415 - Other cases run without it.
 
         kind = getattr(transformers, name)
-        model: nn.Module = kind(kind.config_class(**sizes | (_TINY if self._tiny else {})))
-        return model.eval()
+        with torch.device(self._device):  # A GPU draws the weights far sooner.
+            model: nn.Module = kind(kind.config_class(**sizes | (_TINY if self._tiny else {})))
+        return model.to(dtype).cpu().eval()
 
     def _row(self, case: str, shape: str, rival: str, ours: Pass, theirs: Pass) -> dict[str, Any]:
         with gemmd.torch.report() as report:
@@ -166,10 +170,10 @@ class _Bench:
         }
 
     def _milliseconds(self, run: Pass) -> float:
-        """The median of a second's passes, or of five, after as many to warm up."""
-        for _ in range(2):
+        """The median of half a second's passes, or of three, after as long to warm up."""
+        for least in (0, 3):
             times: list[float] = []
-            while len(times) < 5 or (sum(times) < 1 and not self._tiny):
+            while len(times) < least or (sum(times) < 0.5 and not self._tiny):
                 start = time.perf_counter()
                 run()
                 times.append(time.perf_counter() - start)

@@ -45,12 +45,4 @@ GEMMD_INLINE float RoundedTo(DataType type, float x) {
   return type == kBF16 ? Decode<float, kBF16>(Encode<kBF16>(x)) : x;
 }
 
-// Keys that sort as their values do, with NaN lowest and both zeros equal.
-GEMMD_INLINE uint64_t SortKey(uint64_t integer) { return integer ^ uint64_t{1} << 63; }
-GEMMD_INLINE uint64_t SortKey(double x) {
-  if (x != x) return 0;
-  const uint64_t bits = x == 0 ? 0 : std::bit_cast<uint64_t>(x);
-  return bits >> 63 ? ~bits : SortKey(bits);
-}
-
 }  // namespace gemmd

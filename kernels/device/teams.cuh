@@ -7,7 +7,7 @@
 #include <cstdint>
 
 #include "gemmd/ops/reduce.h"
-#include "kernels/device/runs.cuh"
+#include "kernels/device/run_grid.cuh"
 
 namespace gemmd::kernels {
 
@@ -18,39 +18,52 @@ struct Segment {
   int64_t number;
   int64_t begin;
   int64_t end;
-  bool
-      real;  // A team beyond the last segment has no columns, but still meets the block's barriers.
+  // A team beyond the last segment has no columns, but still meets the block's barriers.
+  bool real;
 };
 
-// A team is a power of two of neighbouring threads, from one up to a block. They move along their
-// segment together, each with a run of N elements. Every thread of a block calls Join and Before
+// A team is a power of two of a warp's threads, or a whole block. They move along their segment
+// together, each with R runs of N elements at a time. Every thread of a block calls Join and Before
 // together.
-template <int N>
+template <int N, int R = 1>
 class TeamGrid {
  public:
-  static constexpr int kThreads = 256;
+  static constexpr int kMostThreads = 512;
 
-  TeamGrid(const Layout& layout, int64_t segments)
-      : rows_(layout.rows),
-        cols_(layout.cols),
+  // A team is large enough to cover its segment in `turns`, if it can be. The runs of a misaligned
+  // `guide` are interleaved.
+  TeamGrid(const Tensor& guide, int64_t segments, int turns, bool may_interleave = true)
+      : rows_(guide.rows),
+        cols_(guide.cols),
         segments_(segments),
-        length_(ops::SegmentLength(layout.cols, segments)),
-        teams_(layout.batch * layout.rows * segments) {
-    // Two runs a thread keep loads in flight, where the rows are short.
-    const auto wanted = static_cast<uint64_t>(std::min<int64_t>(length_ / (2 * N), kThreads));
-    if (!ops::WalksAcrossRows(layout)) size_log2_ = std::countr_zero(std::bit_ceil(wanted));
-    blocks_ = CeilDiv(teams_, kThreads >> size_log2_);
+        length_(ops::SegmentLength(guide.cols, segments)),
+        teams_(guide.batch * guide.rows * segments) {
+    // Little work ends sooner if each thread has one run.
+    const bool little = teams_ * length_ <= CurrentGpu().multiprocessors * kMostThreads * N;
+    const int64_t each = little ? N : turns * R * N;
+    const int wanted = std::clamp<int64_t>(CeilDiv(length_, each), 1, int{kMostThreads});
+    if (!ops::WalksAcrossRows(guide))
+      size_ = wanted > 32 ? RoundUp(wanted, 32) : std::bit_ceil(static_cast<unsigned>(wanted));
+    if (may_interleave) step_ = StepFor<N>(guide, size_);
+    in_block_ = size_ > 32 ? 1 : 128 / size_;
+    blocks_ = CeilDiv(teams_, in_block_);
   }
 
-  int64_t blocks() const { return blocks_; }
-  __device__ int size() const { return 1 << size_log2_; }
-  __device__ int rank() const { return threadIdx.x & (size() - 1); }
+  template <typename Kernel, typename Op>
+  cudaError_t Launch(Kernel kernel, const Op& op, cudaStream_t stream) const {
+    return LaunchBlocks<Start::kEarly>(kernel, blocks_, in_block_ * size_, stream, op, *this);
+  }
+
+  __device__ int size() const { return size_; }
+  __device__ int rank() const { return size_ > 32 ? threadIdx.x : threadIdx.x & (size_ - 1); }
+  // Whether a thread has but one turn, and so can keep its elements in registers.
+  __device__ bool holds() const { return length_ <= size_ * R * N; }
 
   // Calls `f(segment)` for each segment of this thread's team.
   template <typename F>
   __device__ __forceinline__ void ForEach(F&& f) const {
     for (int64_t block = blockIdx.x; block < blocks_; block += gridDim.x) {
-      int64_t b = block * (kThreads >> size_log2_) + (threadIdx.x >> size_log2_);
+      int64_t b = block * in_block_ + (size_ > 32 ? 0 : threadIdx.x >> __ffs(size_) - 1);
       const bool real = b < teams_;
       const int64_t i = SplitOff(b, rows_);
       const int64_t number = SplitOff(b, segments_);
@@ -59,20 +72,20 @@ class TeamGrid {
     }
   }
 
-  // Calls `f(run, count)` for each run of this thread that has `count` > 0 elements in the segment.
+  // Calls `f(run, left)` for each turn in which `left` > 0 columns lie between this thread's first
+  // run and the segment's end.
   template <typename F>
-  __device__ __forceinline__ void ForEachRun(const Segment& segment, F&& f) const {
-    for (int64_t j = segment.begin + rank() * N; j < segment.end; j += size() * N)
-      f(Run{segment.b, segment.i, j}, static_cast<int>(std::min<int64_t>(segment.end - j, N)));
+  __device__ __forceinline__ void ForEachTurn(const Segment& segment, F&& f) const {
+    for (Run run = FirstRun(segment); run.j < segment.end; run = run[R])
+      f(run, run.Before(segment.end));
   }
 
-  // The same, but as often in every thread of the block, so `count` may be 0.
+  // The same, but as often in every thread of the block, so `left` may be 0.
   template <typename F>
-  __device__ __forceinline__ void ForEachRunInStep(const Segment& segment, F&& f) const {
-    for (int64_t first = 0; first < length_; first += size() * N) {
-      const int64_t j = segment.begin + first + rank() * N;
-      f(Run{segment.b, segment.i, j}, static_cast<int>(std::clamp<int64_t>(segment.end - j, 0, N)));
-    }
+  __device__ __forceinline__ void ForEachTurnInStep(const Segment& segment, F&& f) const {
+    Run run = FirstRun(segment);
+    for (int64_t done = 0; done < length_; done += R * run.gap, run = run[R])
+      f(run, run.Before(segment.end));
   }
 
   // The team's values, joined by a function that does not mind their order.
@@ -111,6 +124,11 @@ class TeamGrid {
   }
 
  private:
+  __device__ __forceinline__ Run FirstRun(const Segment& segment) const {
+    return {segment.b, segment.i, segment.begin + FirstColumnOf<N>(rank(), step_), step_,
+            size_ * N};
+  }
+
   template <typename T>
   __device__ __forceinline__ static T FromLane(const T& value, int lane) {
     auto words = std::bit_cast<std::array<uint32_t, sizeof(T) / 4>>(value);
@@ -122,11 +140,11 @@ class TeamGrid {
   // The value of each of the team's warps.
   template <typename T>
   __device__ __forceinline__ const T* ShareWithTeam(const T& value) const {
-    __shared__ T warps[kThreads / 32];
+    __shared__ T warps[kMostThreads / 32];
     __syncthreads();  // The last exchange has been read.
     if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = value;
     __syncthreads();
-    return warps + (threadIdx.x - rank()) / 32;
+    return warps;
   }
 
   int64_t rows_;
@@ -135,7 +153,31 @@ class TeamGrid {
   int64_t length_;
   int64_t teams_;
   int64_t blocks_;
-  int size_log2_ = 0;
+  int size_ = 1;
+  int in_block_;
+  int step_ = 1;
 };
+
+// Sets the elements that lie `left` or more columns on.
+template <typename Value, int R, int N>
+__device__ __forceinline__ void Pad(Value (&values)[R][N], const Run& run, int left, Value padding) {
+  if (run.Offset(R - 1, N - 1) < left) return;
+  ForEachElement(values, [&](Value& x, int r, int n) { x = run.Offset(r, n) < left ? x : padding; });
+}
+
+// Calls `f(values[r][n], that of tensor)` for each. Two runs are loaded at a time, to save
+// registers.
+template <TypeSet kSet, typename Value, int R, int N, typename F>
+__device__ __forceinline__ void CombineWith(Value (&values)[R][N], const Tensor& tensor, const Run& run,
+                                        F&& f) {
+  constexpr int kPart = std::min(R, 2);
+#pragma unroll
+  for (int first = 0; first < R; first += kPart) {
+    if (first > 0 && run[first].j >= tensor.cols) return;
+    Value others[kPart][N];
+    LoadRuns<kSet>(tensor, run[first], others);
+    ForEachElement(others, [&](Value other, int r, int n) { f(values[first + r][n], other); });
+  }
+}
 
 }  // namespace gemmd::kernels

@@ -1,4 +1,4 @@
-// For kernels that move elements without looking at them, one to a thread.
+// For kernels that move elements without looking at them.
 #pragma once
 
 #include <bit>
@@ -47,12 +47,50 @@ __device__ __forceinline__ void ForEachNumber(int64_t count, F&& f) {
   for (int64_t n = int64_t{blockIdx.x} * kElementThreads + threadIdx.x; n < count; n += step) f(n);
 }
 
-// Launches a kernel that calls ForEachNumber with this `count`.
+// Launches a kernel that calls AwaitEarlierKernels, and ForEachNumber with this `count`.
 template <typename Kernel, typename... Arguments>
 cudaError_t LaunchForEach(Kernel kernel, int64_t count, cudaStream_t stream,
                           const Arguments&... arguments) {
-  return LaunchBlocks(kernel, CeilDiv(count, kElementThreads), kElementThreads, stream,
+  return LaunchBlocks<Start::kEarly>(kernel, CeilDiv(count, kElementThreads), kElementThreads, stream,
                       arguments...);
+}
+
+// One word's journey. Without `from` it is zero, and without `to` there is none.
+template <typename Word>
+struct Move {
+  const Word* from = nullptr;
+  Word* to = nullptr;
+};
+inline constexpr int kMovesInFlight = 4;
+
+// Makes this thread's share of the moves `move_of(n)` for n below `count`.
+template <typename Word, typename F>
+__device__ __forceinline__ void MoveWords(int64_t count, F&& move_of) {
+  constexpr int64_t kEach = kMovesInFlight * kElementThreads;
+  for (int64_t n = blockIdx.x * kEach + threadIdx.x; n < count; n += gridDim.x * kEach) {
+    Move<Word> moves[kMovesInFlight];
+    Word words[kMovesInFlight] = {};
+#pragma unroll
+    for (int m = 0; m < kMovesInFlight; ++m) {
+      // A thread with too few repeats its first, so that no branch holds up the loads of indices.
+      moves[m] = move_of(n + m * kElementThreads < count ? n + m * kElementThreads : n);
+    }
+#pragma unroll
+    for (int m = 0; m < kMovesInFlight; ++m) {
+      if (moves[m].from) words[m] = *moves[m].from;
+    }
+#pragma unroll
+    for (int m = 0; m < kMovesInFlight; ++m) {
+      if (moves[m].to) *moves[m].to = words[m];
+    }
+  }
+}
+
+// Launches a kernel that calls MoveWords with this `count`.
+template <typename Kernel, typename... Arguments>
+cudaError_t LaunchMoves(Kernel kernel, int64_t count, cudaStream_t stream,
+                        const Arguments&... arguments) {
+  return LaunchForEach(kernel, CeilDiv(count, kMovesInFlight), stream, arguments...);
 }
 
 }  // namespace gemmd::kernels

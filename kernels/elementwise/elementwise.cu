@@ -1,4 +1,4 @@
-// output = function(x, y). A thread owns one run of the output and reads its inputs before it
+// output = function(x, y). A thread owns some runs of the output and reads its inputs before it
 // writes, so the output may be one of them.
 #include <algorithm>
 #include <array>
@@ -6,27 +6,33 @@
 #include "common/ops/functions.h"
 #include "gemmd/kernels/matrix_ops.h"
 #include "kernels/device/finish.cuh"
-#include "kernels/device/runs.cuh"
+#include "kernels/device/run_grid.cuh"
 
 namespace gemmd::kernels {
 namespace {
 
-template <typename Acc, int N>
-__global__ void __launch_bounds__(RunGrid<N>::kThreads)
-    ElementwiseKernel(const __grid_constant__ ops::Elementwise<Tensor> op, const RunGrid<N> grid) {
+template <typename Acc, int N, int R>
+__global__ void __launch_bounds__(RunGrid<N>::kThreads, R > 1 ? 4 : 1)
+    ElementwiseKernel(const __grid_constant__ ops::Elementwise<Tensor> op,
+                      const RunGrid<N, R> grid) {
   AwaitEarlierKernels();
   grid.ForEach([&](const Run& run) {
-    Acc x[N];
-    Acc y[N] = {};
-    LoadRun(op.x, run, x);
-    if (op.y) LoadRun(op.y, run, y);
-    uint32_t conditions[N] = {};
-    if (op.condition) LoadRun<kBooleans>(op.condition, run, conditions);
+    uint32_t conditions = 0;
+    if (op.condition) {
+      uint32_t loaded[R][N];
+      LoadRuns<kBooleans>(op.condition, run, loaded);
+      ForEachElement(loaded, [&](uint32_t c, int r, int n) { conditions |= (c != 0) << r * N + n; });
+    }
+    Acc x[R][N];
+    Acc y[R][N] = {};
+    LoadRuns(op.x, run, x);
+    if (op.y) LoadRuns(op.y, run, y);
     WithEnum<Function::kAdd, kLastFunction>(op.function, [&]<Function kFunction>() {
-#pragma unroll
-      for (int n = 0; n < N; ++n) x[n] = Apply(kFunction, x[n], y[n], conditions[n] != 0);
+      ForEachElement(x, [&](Acc& value, int r, int n) {
+        value = Apply(kFunction, value, y[r][n], (conditions >> r * N + n & 1) != 0);
+      });
     });
-    StoreRun<kResultTypes<Acc> | kBooleans>(op.output, run, x);
+    StoreRuns<kResultTypes<Acc> | kBooleans>(op.output, run, x);
   });
 }
 
@@ -82,7 +88,8 @@ cudaError_t LaunchPlain(const ops::Elementwise<Tensor>& op, cudaStream_t stream)
 }  // namespace
 
 cudaError_t Launch(const ops::Elementwise<Tensor>& given, cudaStream_t stream) {
-  const auto op = AlongRowsOf(given.output, given);
+  auto op = AlongRowsOf(given.output, given);
+  op = WithRowsJoined(op.output, op);
   if ((op.function == Function::kAdd || op.function == Function::kMultiply) && IsPlain(op)) {
     using enum DataType;
     if (op.output.type == kF32) return LaunchPlain<kF32>(op, stream);
@@ -90,9 +97,9 @@ cudaError_t Launch(const ops::Elementwise<Tensor>& given, cudaStream_t stream) {
     if (op.output.type == kBF16) return LaunchPlain<kBF16>(op, stream);
   }
   return WithAccumulator(op.accumulator, [&]<typename Acc>() {
-    constexpr int N = kRunLength<Acc>;
-    const RunGrid<N> grid(op.output);
-    return LaunchBlocks<Start::kEarly>(ElementwiseKernel<Acc, N>, grid.blocks(), grid.kThreads,
+    constexpr int N = kRunLength<Acc>, R = kRunsOf<Acc, 2>;
+    const RunGrid<N, R> grid(op.output);
+    return LaunchBlocks<Start::kEarly>(ElementwiseKernel<Acc, N, R>, grid.blocks(), grid.kThreads,
                                        stream, op, grid);
   });
 }

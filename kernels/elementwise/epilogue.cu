@@ -1,7 +1,7 @@
 // Finishes a product that cuBLAS computed but could not finish. A thread owns one run of D.
 #include "gemmd/kernels/matrix_ops.h"
 #include "kernels/device/finish.cuh"
-#include "kernels/device/runs.cuh"
+#include "kernels/device/run_grid.cuh"
 
 namespace gemmd::kernels {
 namespace {

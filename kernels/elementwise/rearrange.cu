@@ -1,5 +1,5 @@
 // Copies between a strided matrix and a nested layout.
-// Work: a thread owns one element, and neighbouring threads follow the matrix's contiguous axis.
+// Work: a thread moves a few elements, and neighbouring threads follow the matrix's contiguous axis.
 #include <utility>
 
 #include "gemmd/kernels/rearrange.h"
@@ -11,10 +11,15 @@ namespace {
 template <typename Word>
 __global__ void __launch_bounds__(kElementThreads)
     RearrangeKernel(const __grid_constant__ ops::Rearrange<Tensor> op, const Layout walked) {
-  ForEachNumber(walked.elements(), [&](int64_t b) {
+  AwaitEarlierKernels();
+  MoveWords<Word>(walked.elements(), [&](int64_t b) {
     const int64_t j = SplitOff(b, walked.cols);
     const int64_t i = SplitOff(b, walked.rows);
-    op.template Move<Word>(b, i, j);
+    Word* there =
+        static_cast<Word*>(op.packed.data) + b * op.packed.batch_stride + op.layout.Index(i, j);
+    if (i >= op.matrix.rows || j >= op.matrix.cols) return Move<Word>{nullptr, there};
+    Word* here = static_cast<Word*>(op.matrix.data) + op.matrix.Index(b, i, j);
+    return op.packs ? Move<Word>{here, there} : Move<Word>{there, here};
   });
 }
 
@@ -28,7 +33,7 @@ cudaError_t Launch(const ops::Rearrange<Tensor>& given, cudaStream_t stream) {
   }
   const Layout walked = op.Walked();
   return WithWord(BytesOf(op.matrix.type, 1), [&]<typename Word>() {
-    return LaunchForEach(RearrangeKernel<Word>, walked.elements(), stream, op, walked);
+    return LaunchMoves(RearrangeKernel<Word>, walked.elements(), stream, op, walked);
   });
 }
 

@@ -10,6 +10,7 @@
 #include "gemmd/kernels/split_gemm.h"
 #include "kernels/device/finish.cuh"
 #include "kernels/device/halves.cuh"
+#include "kernels/device/run_grid.cuh"
 #include "kernels/gemm/forms.h"
 #include "kernels/gemm/hopper.cuh"
 #include "kernels/gemm/marked_bands.h"

@@ -1,6 +1,6 @@
 // Gathering and scattering by index.
-// Work: a thread owns one word of the picked elements: an element or, where whole contiguous rows
-//       are picked, as many bytes up to 16 as their alignment allows.
+// Work: a thread moves a few words of the picked elements. A word is an element or, where whole
+//       contiguous rows are picked, as many bytes up to 16 as their alignment allows.
 #include "common/ops/indexing.h"
 #include "gemmd/kernels/matrix_ops.h"
 #include "kernels/device/words.cuh"
@@ -11,31 +11,43 @@ namespace {
 using Gather = ops::Gather<Tensor>;
 using Scatter = ops::Scatter<Tensor>;
 
-// Calls `f(b, i, j)` for this thread's share of the elements, following the contiguous axis.
+// `f(b, i, j)` of the element with this number, following the contiguous axis.
+template <typename F>
+__device__ __forceinline__ auto AtElement(const Layout& layout, int64_t b, F&& f) {
+  const bool along_rows = layout.RunsAlongRows();
+  const int64_t inner = SplitOff(b, along_rows ? layout.cols : layout.rows);
+  const int64_t outer = SplitOff(b, along_rows ? layout.rows : layout.cols);
+  return f(b, along_rows ? outer : inner, along_rows ? inner : outer);
+}
+
 template <typename F>
 __device__ __forceinline__ void ForEachElement(const Layout& layout, F&& f) {
-  const bool along_rows = layout.RunsAlongRows();
-  ForEachNumber(layout.elements(), [&](int64_t b) {
-    const int64_t inner = SplitOff(b, along_rows ? layout.cols : layout.rows);
-    const int64_t outer = SplitOff(b, along_rows ? layout.rows : layout.cols);
-    f(b, along_rows ? outer : inner, along_rows ? inner : outer);
-  });
+  ForEachNumber(layout.elements(), [&](int64_t n) { AtElement(layout, n, f); });
+}
+
+template <typename Word, typename F>
+__device__ __forceinline__ void MoveElements(const Layout& layout, F&& f) {
+  MoveWords<Word>(layout.elements(), [&](int64_t n) { return AtElement(layout, n, f); });
 }
 
 __global__ void __launch_bounds__(kElementThreads)
     CheckIndicesKernel(const __grid_constant__ ops::CheckIndices<Tensor> op) {
+  AwaitEarlierKernels();
   ForEachElement(op.checked, [&](int64_t b, int64_t i, int64_t j) { CheckIndex(op, b, i, j); });
 }
 
 template <typename Word>
 __global__ void __launch_bounds__(kElementThreads) GatherKernel(const __grid_constant__ Gather op) {
+  AwaitEarlierKernels();
   if (IsSet(op.skip)) return;
-  ForEachElement(op.output,
-                 [&](int64_t b, int64_t i, int64_t j) { GatherWord<Word>(op, b, i, j); });
+  MoveElements<Word>(op.output, [&](int64_t b, int64_t i, int64_t j) {
+    return Move<Word>{GatheredWord<Word>(op, b, i, j), &WordAt<Word>(op.output, b, i, j)};
+  });
 }
 
 __global__ void __launch_bounds__(kElementThreads)
     GatherValuesKernel(const __grid_constant__ Gather op) {
+  AwaitEarlierKernels();
   if (IsSet(op.skip)) return;
   ForEachElement(op.output, [&](int64_t b, int64_t i, int64_t j) { GatherValue(op, b, i, j); });
 }
@@ -49,6 +61,7 @@ __device__ __forceinline__ long long& WinnerOf(const Scatter& op, int64_t b, int
 // Launched twice: to clear the winners, and then to `compete`.
 __global__ void __launch_bounds__(kElementThreads)
     WinnersKernel(const __grid_constant__ Scatter op, const Layout indices, bool compete) {
+  AwaitEarlierKernels();
   if (IsSet(op.skip)) return;
   ForEachElement(indices, [&](int64_t b, int64_t i, int64_t j) {
     if (compete) {
@@ -62,11 +75,12 @@ __global__ void __launch_bounds__(kElementThreads)
 template <typename Word>
 __global__ void __launch_bounds__(kElementThreads)
     ScatterKernel(const __grid_constant__ Scatter op) {
+  AwaitEarlierKernels();
   if (IsSet(op.skip)) return;
-  ForEachElement(op.updates, [&](int64_t b, int64_t i, int64_t j) {
-    if (op.winners && WinnerOf(op, b, i, j) != i) return;
-    WordAt<Word>(op.output, b, WordAt<int64_t>(op.indices, b, i, j), j) =
-        WordAt<Word>(op.updates, b, i, j);
+  MoveElements<Word>(op.updates, [&](int64_t b, int64_t i, int64_t j) {
+    Word* to = &WordAt<Word>(op.output, b, WordAt<int64_t>(op.indices, b, i, j), j);
+    return Move<Word>{&WordAt<Word>(op.updates, b, i, j),
+                      !op.winners || WinnerOf(op, b, i, j) == i ? to : nullptr};
   });
 }
 
@@ -86,7 +100,7 @@ cudaError_t Launch(const Gather& given, cudaStream_t stream) {
   if (op.input.quantized())
     return LaunchForEach(GatherValuesKernel, op.output.elements(), stream, op);
   return WithWord(WidenIfWholeRows(op.indices, op.input.elements, op.output), [&]<typename Word>() {
-    return LaunchForEach(GatherKernel<Word>, op.output.elements(), stream, op);
+    return LaunchMoves(GatherKernel<Word>, op.output.elements(), stream, op);
   });
 }
 
@@ -102,7 +116,7 @@ cudaError_t Launch(const Scatter& given, cudaStream_t stream) {
     }
   }
   return WithWord(WidenIfWholeRows(op.indices, op.updates, op.output), [&]<typename Word>() {
-    return LaunchForEach(ScatterKernel<Word>, op.updates.elements(), stream, op);
+    return LaunchMoves(ScatterKernel<Word>, op.updates.elements(), stream, op);
   });
 }
 

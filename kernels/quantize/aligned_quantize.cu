@@ -63,27 +63,6 @@ __device__ __forceinline__ int RowsInside(const Layout& layout, const Run& first
                                         : (static_cast<int>(left) + P::kRowStep - 1) / P::kRowStep;
 }
 
-// The hardware converts two elements at once.
-template <DataType kType, int N>
-__device__ __forceinline__ Vector<BitsOf(kType), N> EncodeRun(const float (&values)[N]) {
-  Vector<BitsOf(kType), N> bits;
-#pragma unroll
-  for (int n = 0; n < N / 2; ++n) {
-    const float2 pair = {values[2 * n], values[2 * n + 1]};
-    if constexpr (kType == DataType::kF4E2M1) {
-      bits.raw[n] = EncodeE2M1(pair.x) | EncodeE2M1(pair.y) << 4;
-    } else if constexpr (IsFp8(kType)) {
-      reinterpret_cast<uint16_t*>(bits.raw)[n] = __nv_cvt_float2_to_fp8x2(
-          pair, __NV_SATFINITE, kType == DataType::kF8E4M3 ? __NV_E4M3 : __NV_E5M2);
-    } else if constexpr (kType == DataType::kBF16) {
-      reinterpret_cast<__nv_bfloat162*>(bits.raw)[n] = __float22bfloat162_rn(pair);
-    } else {
-      reinterpret_cast<__half2*>(bits.raw)[n] = __float22half2_rn(pair);
-    }
-  }
-  return bits;
-}
-
 template <DataType kType, int N>
 __device__ __forceinline__ void DecodeRun(const Vector<BitsOf(kType), N>& bits,
                                           float (&values)[N]) {

@@ -3,7 +3,7 @@
 #include "common/ops/routing.h"
 #include "gemmd/kernels/routing.h"
 #include "kernels/device/finish.cuh"
-#include "kernels/device/runs.cuh"
+#include "kernels/device/run_grid.cuh"
 
 namespace gemmd::kernels {
 namespace {

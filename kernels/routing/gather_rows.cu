@@ -14,6 +14,7 @@ using GatherRows = ops::GatherRows<Tensor>;
 template <typename Word>
 __global__ void __launch_bounds__(kElementThreads)
     GatherRowsKernel(const __grid_constant__ GatherRows op) {
+  AwaitEarlierKernels();
   if (IsSet(op.skip)) return;
   ForEachNumber(op.output.elements(), [&](int64_t i) {
     const int64_t j = SplitOff(i, op.output.cols);

@@ -109,6 +109,7 @@ __global__ void __launch_bounds__(kScanThreads)
 
 __global__ void __launch_bounds__(kElementThreads)
     PlacePicksKernel(const __grid_constant__ Route op, const Cells cells) {
+  AwaitEarlierKernels();
   ForEachNumber(op.picks(), [&](int64_t pick) {
     const int64_t cell = cells.of_pick[pick];
     PlacePick(op, pick, cell / cells.stretches, cells.values[cell] + Int64s(op.places)[pick]);

@@ -1,71 +1,62 @@
 // Residual add and RMS norm.
-// Work: a block owns a row and passes over it twice: once for the sum of squares, and once, from
-//       cache, to write. A thread reads its own elements before it writes them, so either result
-//       may be either input.
-#include <cub/block/block_reduce.cuh>
-
+// Work: a team of threads owns a row and passes over it twice: for the sum of squares, and to
+//       write. The row stays in registers if it fits, and otherwise comes again from cache. A thread
+//       reads its own elements before it writes them, so either result may be either input.
 #include "common/ops/element_math.h"
 #include "gemmd/kernels/matrix_ops.h"
-#include "kernels/device/runs.cuh"
+#include "kernels/device/teams.cuh"
 
 namespace gemmd::kernels {
 namespace {
 
-constexpr int kThreads = 256;
 constexpr int kRun = 8;
+constexpr int kRuns = 4;
 constexpr TypeSet kTypes =
     TypesWhere([](DataType type) { return IsWideFloat(type) && type != DataType::kF64; });
 
 using AddRmsNorm = ops::AddRmsNorm<Tensor>;
+using Grid = TeamGrid<kRun, kRuns>;
 
-__device__ __forceinline__ void LoadSum(const AddRmsNorm& op, const Run& run, float (&sum)[kRun]) {
-  LoadRun<kTypes>(op.x, run, sum);
+__device__ __forceinline__ void LoadSum(const AddRmsNorm& op, const Run& run,
+                                        float (&sum)[kRuns][kRun]) {
+  LoadRuns<kTypes>(op.x, run, sum);
   if (!op.residual) return;
-  float residual[kRun];
-  LoadRun<kTypes>(op.residual, run, residual);
-#pragma unroll
-  for (int n = 0; n < kRun; ++n) sum[n] = RoundedTo(op.x.type, sum[n] + residual[n]);
+  CombineWith<kTypes>(sum, op.residual, run, [](float& x, float residual) { x += residual; });
+  WithType<kTypes>(op.x.type, [&]<DataType kType>() {
+    ForEachElement(sum, [](float& x, int, int) { x = RoundedTo(kType, x); });
+  });
 }
 
-__global__ void __launch_bounds__(kThreads)
-    AddRmsNormKernel(const __grid_constant__ AddRmsNorm op) {
-  using Reduce = cub::BlockReduce<float, kThreads>;
-  __shared__ Reduce::TempStorage storage;
-  __shared__ float inverse_rms;
-
-  for (int64_t line = blockIdx.x; line < op.x.batch * op.x.rows; line += gridDim.x) {
-    int64_t b = line;
-    const int64_t i = SplitOff(b, op.x.rows);
-    float values[kRun];
-    float squares = 0;
-    for (int64_t j = threadIdx.x * kRun; j < op.x.cols; j += kThreads * kRun) {
-      LoadSum(op, Run{b, i, j}, values);
-#pragma unroll
-      for (int n = 0; n < kRun; ++n) squares += values[n] * values[n];
-    }
-    squares = Reduce(storage).Sum(squares);
-    if (threadIdx.x == 0) inverse_rms = 1 / sqrtf(squares / op.x.cols + op.epsilon);
-    __syncthreads();
-
-    for (int64_t j = threadIdx.x * kRun; j < op.x.cols; j += kThreads * kRun) {
-      const Run run{b, i, j};
-      float weights[kRun];
+__global__ void __maxnreg__(80)
+    AddRmsNormKernel(const __grid_constant__ AddRmsNorm op, const Grid grid) {
+  AwaitEarlierKernels();
+  grid.ForEach([&](const Segment& segment) {
+    float values[kRuns][kRun];
+    // A thread may have a whole long row to itself, so its turns are added up in F64.
+    double squares = 0;
+    grid.ForEachTurn(segment, [&](const Run& run, int) {
       LoadSum(op, run, values);
-      if (op.weight) LoadRun<kTypes>(op.weight, run, weights);
-      if (op.sum) StoreRun<kTypes>(op.sum, run, values);
-#pragma unroll
-      for (int n = 0; n < kRun; ++n)
-        values[n] = values[n] * inverse_rms * (op.weight ? weights[n] : 1);
-      StoreRun<kTypes>(op.output, run, values);
-    }
-    __syncthreads();
-  }
+      float part = 0;
+      ForEachElement(values, [&](float x, int, int) { part += x * x; });
+      squares += part;
+    });
+    const float total = grid.Join(static_cast<float>(squares), std::plus());
+    const float inverse_rms = 1 / sqrtf(total / op.x.cols + op.epsilon);
+
+    grid.ForEachTurn(segment, [&](const Run& run, int) {
+      if (!grid.holds()) LoadSum(op, run, values);
+      if (op.sum) StoreRuns<kTypes>(op.sum, run, values);
+      ForEachElement(values, [&](float& x, int, int) { x *= inverse_rms; });
+      if (op.weight) CombineWith<kTypes>(values, op.weight, run, [](float& x, float w) { x *= w; });
+      StoreRuns<kTypes>(op.output, run, values);
+    });
+  });
 }
 
 }  // namespace
 
 cudaError_t Launch(const AddRmsNorm& op, cudaStream_t stream) {
-  return LaunchBlocks(AddRmsNormKernel, op.x.batch * op.x.rows, kThreads, stream, op);
+  return Grid(op.x, 1, /*turns=*/1).Launch(AddRmsNormKernel, op, stream);
 }
 
 }  // namespace gemmd::kernels

@@ -1,6 +1,7 @@
 // Softmax and layer norm.
-// Work: a team of threads owns a row and passes over it three times, the later two from cache. A
-//       thread reads its own elements before it writes them, so the output may be the input.
+// Work: a team of threads owns a row and passes over it three times. The row stays in registers
+//       if it fits, and otherwise comes again from cache. A thread reads its own elements before it
+//       writes them, so the output may be the input.
 #include <limits>
 
 #include "common/ops/reductions.h"
@@ -13,81 +14,89 @@ namespace {
 
 using Normalize = ops::Normalize<Tensor>;
 
-template <typename Real, int N>
-__device__ __forceinline__ void LoadVisible(const Normalize& op, const Run& run, Real (&x)[N]) {
-  LoadRun<kWideFloats>(op.input, run, x);
+template <typename Real>
+constexpr Real kHidden = -std::numeric_limits<Real>::infinity();
+
+template <typename Real, int R, int N>
+__device__ __forceinline__ void LoadVisible(const Normalize& op, const Run& run, Real (&x)[R][N]) {
+  LoadRuns<kWideFloats>(op.input, run, x);
   const ops::Visibility<Tensor>& visibility = op.visibility;
   if (!visibility.attends) return;
   if (visibility.mask) {
-    Real mask[N];
-    LoadRun<kWideFloats | kBooleans>(visibility.mask,
-                                     Run{visibility.MaskMember(run.b), run.i, run.j}, mask);
-#pragma unroll
-    for (int n = 0; n < N; ++n) x[n] = Masked(x[n], visibility.mask.type, mask[n]);
+    Run in_mask = run;
+    in_mask.b = visibility.MaskMember(run.b);
+    CombineWith<kWideFloats | kBooleans>(x, visibility.mask, in_mask, [&](Real& score, Real mask) {
+      score = Masked(score, visibility.mask.type, mask);
+    });
   }
-  const int64_t reach = visibility.Reach(run.i, op.input.cols);
-#pragma unroll
-  for (int n = 0; n < N; ++n) {
-    if (run.j + n >= reach) x[n] = -std::numeric_limits<Real>::infinity();
-  }
+  Pad(x, run, run.Before(visibility.Reach(run.i, op.input.cols)), Real{kHidden<Real>});
 }
 
-template <typename Real, int N>
-__global__ void __launch_bounds__(TeamGrid<N>::kThreads)
-    NormalizeKernel(const __grid_constant__ Normalize op, const TeamGrid<N> grid) {
+template <typename Real, bool kLayer, int N, int R>
+__global__ void __maxnreg__(80)
+    NormalizeKernel(const __grid_constant__ Normalize op, const TeamGrid<N, R> grid) {
+  enum { kCentre, kSpread, kWrite };
   AwaitEarlierKernels();
   grid.ForEach([&](const Segment& segment) {
-    Normalizer<Real> row = {op.normalization};
-    // A thread may have a whole long row to itself, so its runs are added up in F64.
-    auto pass = [&](Real start, auto term, auto join) {
-      double joined = start;
-      grid.ForEachRun(segment, [&](const Run& run, int count) {
-        Real x[N];
-        LoadVisible(op, run, x);
-        Real part = start;
+    Normalizer<Real> row = {kLayer ? Normalization::kLayer : op.normalization};
+    if (!kLayer && row.centres_on_mean()) __builtin_unreachable();
+    Real x[R][N];
+    // Not unrolled, so that the loads appear once.
+#pragma unroll 1
+    for (int pass = kCentre; pass <= kWrite; ++pass) {
+      const bool adds = kLayer || pass != kCentre;
+      auto join = [adds](double a, double b) { return adds ? a + b : std::fmax(a, b); };
+      // A thread may have a whole long row to itself, so its turns are added up in F64.
+      double joined = adds ? 0 : kHidden<double>;
+      grid.ForEachTurn(segment, [&](const Run& run, int left) {
+        const bool loads = pass == kCentre || !grid.holds();
+        if (loads) LoadVisible(op, run, x);
+        if (pass != kWrite) Pad(x, run, left, kLayer ? row.centre : Real{kHidden<Real>});
+        // A softmax keeps its terms in place of its elements.
+        const bool keeps_terms = row.kind == Normalization::kSoftmax;
+        Real part = adds ? 0 : kHidden<Real>;
+        if (pass == kCentre) {
+          ForEachElement(x, [&](Real e, int, int) { part = kLayer ? part + e : std::fmax(part, e); });
+        } else if (pass == kSpread || (keeps_terms && loads)) {
 #pragma unroll
-        for (int n = 0; n < N; ++n) {
-          if (n < count) part = join(part, term(x[n]));
+          for (int r = 0; r < R; ++r) {
+            if (run.Offset(r, 0) >= left) continue;
+#pragma unroll
+            for (Real& e : x[r]) {
+              const Real term = row.Term(e);
+              part += term;
+              if (keeps_terms) e = term;
+            }
+          }
         }
-        joined = join(joined, static_cast<double>(part));
-      });
-      return grid.Join(joined, join);
-    };
-    auto itself = [](Real x) { return x; };
-    auto add = [](auto a, auto b) { return a + b; };
-    auto larger = [](auto a, auto b) { return std::fmax(a, b); };
-    row.SetCentre(op, row.centres_on_mean()
-                          ? pass(0, itself, add) / op.input.cols
-                          : pass(-std::numeric_limits<Real>::infinity(), itself, larger));
-    row.SetSpread(op, pass(0, [&](Real x) { return row.Term(x); }, add));
+        joined = join(joined, part);
+        if (pass != kWrite) return;
 
-    grid.ForEachRun(segment, [&](const Run& run, int) {
-      Real x[N];
-      Real other[N];
-      LoadVisible(op, run, x);
-#pragma unroll
-      for (int n = 0; n < N; ++n) x[n] = row.Result(x[n]);
-      if (op.weight) {
-        LoadRun<kWideFloats>(op.weight, run, other);
-#pragma unroll
-        for (int n = 0; n < N; ++n) x[n] *= other[n];
-      }
-      if (op.bias) {
-        LoadRun<kWideFloats>(op.bias, run, other);
-#pragma unroll
-        for (int n = 0; n < N; ++n) x[n] += other[n];
-      }
-      StoreRun<kWideFloats>(op.output, run, x);
-    });
+        if (keeps_terms) {
+          ForEachElement(x, [&](Real& e, int, int) { e *= row.spread; });
+        } else {
+          if (!kLayer && row.kind != Normalization::kLogSoftmax) __builtin_unreachable();
+          ForEachElement(x, [&](Real& e, int, int) { e = row.Result(e); });
+        }
+        if (op.weight) CombineWith<kWideFloats>(x, op.weight, run, [](Real& e, Real w) { e *= w; });
+        if (op.bias) CombineWith<kWideFloats>(x, op.bias, run, [](Real& e, Real b) { e += b; });
+        StoreRuns<kWideFloats>(op.output, run, x);
+      });
+      if (pass == kWrite) break;
+      joined = grid.Join(joined, join);
+      if (pass == kCentre) row.SetCentre(op, kLayer ? joined / op.input.cols : joined);
+      if (pass == kSpread) row.SetSpread(op, joined);
+    }
   });
 }
 
 template <typename Real>
 cudaError_t LaunchIn(const Normalize& op, cudaStream_t stream) {
-  constexpr int N = kRunLength<Real>;
-  const TeamGrid<N> grid(op.input, 1);
-  return LaunchBlocks<Start::kEarly>(NormalizeKernel<Real, N>, grid.blocks(), grid.kThreads, stream,
-                                     op, grid);
+  constexpr int N = kRunLength<Real>, R = kRunsOf<Real, 4>;
+  return TeamGrid<N, R>(op.input, 1, /*turns=*/1)
+      .Launch(op.normalization == Normalization::kLayer ? NormalizeKernel<Real, true, N, R>
+                                                        : NormalizeKernel<Real, false, N, R>,
+              op, stream);
 }
 
 }  // namespace

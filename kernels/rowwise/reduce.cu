@@ -1,6 +1,6 @@
 // Reductions and running sums along rows.
 // Work: a team of threads owns a segment of a row. Nothing is atomic, so the bits depend only on
-//       the shape and the number of segments.
+//       the shape, the alignment and the number of segments.
 #include "common/ops/reductions.h"
 #include "gemmd/kernels/matrix_ops.h"
 #include "kernels/device/finish.cuh"
@@ -11,30 +11,44 @@ namespace {
 
 template <typename Acc>
 constexpr int kRun = kIsComplex<Acc> ? 2 : 8;
-template <typename Acc>
-using Grid = TeamGrid<kRun<Acc>>;
 
-// Joins a run to `result`, with the reduction as a constant so that the loop has no branches.
-template <Reduction kReduction, typename Acc, int N>
-__device__ __forceinline__ void JoinRun(Partial<Acc>& result, const Acc (&values)[N], int64_t j,
-                                        int count) {
-#pragma unroll
-  for (int n = 0; n < N; ++n) {
-    if (n < count) result = result.Joined(kReduction, result.Of(kReduction, values[n], j + n));
+// Joins a turn's elements to `result`, with the reduction as a constant so that the loops have no
+// branches.
+template <Reduction kReduction, typename Acc, typename Value, int R, int N>
+__device__ __forceinline__ void JoinTurn(Partial<Acc>& result, Value (&values)[R][N],
+                                         const Run& run, int left) {
+  using Part = Partial<Acc>;
+  constexpr bool kLargest = kReduction == Reduction::kMaximum;
+  if constexpr (!kIsComplex<Acc> && (kLargest || kReduction == Reduction::kMinimum)) {
+    // Columns rise, so only a better number wins, or the first NaN.
+    Value best = values[0][0];
+    int place = 0;
+    Pad(values, run, left, best);
+    ForEachElement(values, [&](Value x, int r, int n) {
+      const bool no_better = kLargest ? AsNumber(x) <= AsNumber(best) : AsNumber(x) >= AsNumber(best);
+      if (!no_better && best == best) best = x, place = r * N + n;
+    });
+    result = result.Joined(kReduction, {Acc(best), run.j + run.Offset(place / N, place % N)});
+  } else {
+    Pad(values, run, left, Value(Part::OfNothing(kReduction).value));
+    ForEachElement(values, [&](Value x, int, int) {
+      result = result.Joined(kReduction, Part::Of(kReduction, Acc(x), 0));
+    });
   }
 }
 
-template <typename Acc>
-__global__ void __launch_bounds__(Grid<Acc>::kThreads)
-    ReduceKernel(const __grid_constant__ ops::Reduce<Tensor> op, const Grid<Acc> grid) {
+// Elements are loaded as `Value`, which holds them exactly.
+template <typename Acc, typename Value, int N = kRun<Acc>, int R = kRunsOf<Value, 4>>
+__global__ void __maxnreg__(80)
+    ReduceKernel(const __grid_constant__ ops::Reduce<Tensor> op, const TeamGrid<N, R> grid) {
   AwaitEarlierKernels();
   grid.ForEach([&](const Segment& segment) {
     auto result = Partial<Acc>::OfNothing(op.reduction);
-    grid.ForEachRun(segment, [&](const Run& run, int count) {
-      Acc values[kRun<Acc>];
-      LoadRun(op.input, run, values);
+    grid.ForEachTurn(segment, [&](const Run& run, int left) {
+      Value values[R][N];
+      LoadRuns(op.input, run, values);
       WithEnum<Reduction::kSum, Reduction::kAll>(op.reduction, [&]<Reduction kReduction>() {
-        JoinRun<kReduction>(result, values, run.j, count);
+        JoinTurn<kReduction>(result, values, run, left);
       });
     });
     result = grid.Join(result, [&](const Partial<Acc>& a, const Partial<Acc>& b) {
@@ -45,19 +59,26 @@ __global__ void __launch_bounds__(Grid<Acc>::kThreads)
   });
 }
 
-template <typename Acc>
-__global__ void __launch_bounds__(Grid<Acc>::kThreads)
-    RunningSumKernel(const __grid_constant__ ops::RunningSum<Tensor> op, const Grid<Acc> grid) {
-  constexpr int N = kRun<Acc>;
+template <typename Acc, typename Value = Acc>
+cudaError_t LaunchReduce(const ops::Reduce<Tensor>& op, cudaStream_t stream) {
+  constexpr int R = kRunsOf<Value, 4>;
+  return TeamGrid<kRun<Acc>, R>(op.input.elements, op.segments(), /*turns=*/16 / R,
+                                /*may_interleave=*/!op.input.quantized())
+      .Launch(ReduceKernel<Acc, Value>, op, stream);
+}
+
+template <typename Acc, int N = kRun<Acc>>
+__global__ void __launch_bounds__(TeamGrid<N>::kMostThreads)
+    RunningSumKernel(const __grid_constant__ ops::RunningSum<Tensor> op, const TeamGrid<N> grid) {
   AwaitEarlierKernels();
   grid.ForEach([&](const Segment& segment) {
     Acc carry = {};
     if (segment.real && segment.number > 0)
       carry = Load<Acc>(op.ends, segment.b, segment.i, segment.number - 1);
     // A segment is whole runs, so a run that is cut short ends its row, and reads zeros beyond.
-    grid.ForEachRunInStep(segment, [&](const Run& run, int count) {
+    grid.ForEachTurnInStep(segment, [&](const Run& run, int left) {
       Acc values[N] = {};
-      if (count > 0) LoadRun(op.input, run, values);
+      if (left > 0) LoadRun(op.input, run, values);
 #pragma unroll
       for (int n = 1; n < N; ++n) values[n] = values[n - 1] + values[n];
       Acc total;
@@ -65,7 +86,7 @@ __global__ void __launch_bounds__(Grid<Acc>::kThreads)
       carry = carry + total;
 #pragma unroll
       for (int n = 0; n < N; ++n) values[n] = before + values[n];
-      if (count > 0) StoreRun<kResultTypes<Acc>>(op.output, run, values);
+      if (left > 0) StoreRun<kResultTypes<Acc>>(op.output, run, values);
     });
   });
 }
@@ -73,18 +94,18 @@ __global__ void __launch_bounds__(Grid<Acc>::kThreads)
 }  // namespace
 
 cudaError_t Launch(const ops::Reduce<Tensor>& op, cudaStream_t stream) {
-  return WithWideAccumulator(op.accumulator, [&]<typename Acc>() {
-    const Grid<Acc> grid(op.input.elements, op.segments());
-    return LaunchBlocks<Start::kEarly>(ReduceKernel<Acc>, grid.blocks(), grid.kThreads, stream, op,
-                                       grid);
-  });
+  const DataType type = op.input.elements.type;
+  if (op.accumulator == DataType::kF64 && (BitsOf(type) < 32 || type == DataType::kF32))
+    return LaunchReduce<double, float>(op, stream);
+  return WithWideAccumulator(op.accumulator,
+                             [&]<typename Acc>() { return LaunchReduce<Acc>(op, stream); });
 }
 
 cudaError_t Launch(const ops::RunningSum<Tensor>& op, cudaStream_t stream) {
   return WithWideAccumulator(op.accumulator, [&]<typename Acc>() {
-    const Grid<Acc> grid(op.input.elements, op.segments());
-    return LaunchBlocks<Start::kEarly>(RunningSumKernel<Acc>, grid.blocks(), grid.kThreads, stream,
-                                       op, grid);
+    return TeamGrid<kRun<Acc>>(op.input.elements, op.segments(), /*turns=*/16,
+                               /*may_interleave=*/false)
+        .Launch(RunningSumKernel<Acc>, op, stream);
   });
 }
 

@@ -1,61 +1,164 @@
 // The k largest elements of each segment of each row.
 // Work: a block reads its segment once, from the left, and collects in shared memory the elements
-//       that beat the k-th best so far. When the collection could overflow it is sorted and cut
-//       back to k. On most data few elements qualify, and the pass runs at the speed of the reads.
+//       that reach a bar. When the collection grows crowded, a radix selection cuts it back to
+//       about k and raises the bar. On most data few elements qualify, and the pass runs at the
+//       speed of the reads. Only the last k are sorted.
 #include <bit>
 
-#include "common/ops/element_math.h"
+#include "common/ops/selection.h"
 #include "gemmd/kernels/matrix_ops.h"
-#include "kernels/device/runs.cuh"
+#include "kernels/device/teams.cuh"
 
 namespace gemmd::kernels {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kRun = 4;
-constexpr int kStep = kThreads * kRun;
-constexpr int kCapacity = ops::kMaxTopK + kStep;
-static_assert(std::has_single_bit(unsigned{kCapacity}));
 
 using TopK = ops::TopK<Tensor>;
 
-struct alignas(16) Candidate {
-  uint64_t key;
-  int64_t column;
+// Candidates beyond this many are cut back. It leaves room to sort k too.
+constexpr int CrowdOf(int k) { return 2 * k + 256; }
 
-  __device__ bool Beats(const Candidate& other) const {
-    return key != other.key ? key > other.key : column < other.column;
+// A candidate is one number: its key, then its inverted column within the segment. So no two are
+// equal, and the larger is the better.
+template <typename Number>
+class Candidates {
+ public:
+  static constexpr int kHalf = 4 * sizeof(Number);
+  using Half = RawOf<kHalf>;
+
+  struct Shared {
+    int count;
+    int bins[kThreads];
+    int digit;  // Of the last bin that a selection needs.
+    int above;  // Candidates in higher bins.
+  };
+
+  __device__ Candidates(Number* numbers, Shared& shared) : numbers_(numbers), shared_(shared) {
+    if (threadIdx.x == 0) shared_.count = 0;
+    __syncthreads();
   }
-};
 
-// A bitonic sort, best first, of just as many places as `count` needs. The whole block calls it.
-__device__ void Sort(Candidate* candidates, int count) {
-  const int size = count <= 1 ? 1 : 1 << (32 - __clz(count - 1));
-  for (int i = count + threadIdx.x; i < size; i += kThreads) candidates[i] = {0, INT64_MAX};
-  __syncthreads();
-  for (int length = 2; length <= size; length *= 2) {
-    for (int gap = length / 2; gap > 0; gap /= 2) {
-      for (int pair = threadIdx.x; pair < size / 2; pair += kThreads) {
-        const int left = 2 * pair - (pair & (gap - 1));
-        const Candidate a = candidates[left];
-        const Candidate b = candidates[left + gap];
-        if (b.Beats(a) == !(left & length)) {
-          candidates[left] = b;
-          candidates[left + gap] = a;
-        }
+  __device__ static Number Of(Half key, Half column) { return Number{key} << kHalf | ~column; }
+  __device__ Half ColumnAt(int place) const { return ~static_cast<Half>(numbers_[place]); }
+
+  // Makes room for `count` more, and returns the place of the first.
+  __device__ int Reserve(int count) { return atomicAdd(&shared_.count, count); }
+  __device__ Number& operator[](int place) { return numbers_[place]; }
+
+  // Keeps the best k at least and `most` at most, and returns a bar that just those reach. It
+  // settles the bar's digits from the top. The whole block calls this and Sort.
+  __device__ Number Cut(int k, int most) {
+    const int count = shared_.count;
+    Number bar = 0;
+    int above = 0;  // Candidates that beat the bar in the settled digits.
+    int kept = count;
+    for (int shift = 2 * kHalf - 8; kept > most; shift -= 8) {
+      shared_.bins[threadIdx.x] = 0;
+      __syncthreads();
+      for (int i = threadIdx.x; i < count; i += kThreads) {
+        const Number digit = (numbers_[i] ^ bar) >> shift;
+        if (digit < kThreads) atomicAdd(&shared_.bins[static_cast<int>(digit)], 1);
       }
       __syncthreads();
+      if (threadIdx.x < 32) FindBin(k - above);
+      __syncthreads();
+      bar |= Number(shared_.digit) << shift;
+      above += shared_.above;
+      kept = above + shared_.bins[shared_.digit];
+      __syncthreads();
+    }
+    if (kept == count) return bar;
+
+    if (threadIdx.x == 0) shared_.count = 0;
+    for (int first = 0; first < count; first += kThreads) {
+      const bool real = first + threadIdx.x < count;
+      const Number number = real ? numbers_[first + threadIdx.x] : 0;
+      __syncthreads();
+      if (real && number >= bar) numbers_[Reserve(1)] = number;
+    }
+    __syncthreads();
+    return bar;
+  }
+
+  // A bitonic sort, best first, of `size` places, a power of two.
+  __device__ void Sort(int size) {
+    for (int i = shared_.count + threadIdx.x; i < size; i += kThreads) numbers_[i] = 0;
+    __syncthreads();
+    for (int length = 2; length <= size; length *= 2) {
+      for (int gap = length / 2; gap > 0; gap /= 2) {
+        for (int pair = threadIdx.x; pair < size / 2; pair += kThreads) {
+          const int left = 2 * pair - (pair & (gap - 1));
+          const Number a = numbers_[left], b = numbers_[left + gap];
+          if ((b > a) == !(left & length)) numbers_[left] = b, numbers_[left + gap] = a;
+        }
+        __syncthreads();
+      }
+    }
+  }
+
+ private:
+  // The bin that holds the `wanted`-th best. A warp calls this.
+  __device__ void FindBin(int wanted) {
+    constexpr int kEach = kThreads / 32;
+    const int top = kThreads - 1 - threadIdx.x * kEach;
+    int own = 0;
+#pragma unroll
+    for (int n = 0; n < kEach; ++n) own += shared_.bins[top - n];
+    int above = own;
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const int before = __shfl_up_sync(kAllLanes, above, distance);
+      if (threadIdx.x >= distance) above += before;
+    }
+    above -= own;
+#pragma unroll
+    for (int n = 0; n < kEach; ++n) {
+      const int bin = shared_.bins[top - n];
+      if (above < wanted && wanted <= above + bin) shared_.digit = top - n, shared_.above = above;
+      above += bin;
+    }
+  }
+
+  Number* numbers_;
+  Shared& shared_;
+};
+
+template <typename Number>
+struct Turn {
+  static constexpr int kRun = 4;
+  static constexpr int kRuns = sizeof(Number) == 8 ? 4 : 1;
+  static constexpr int kLength = kThreads * kRuns * kRun;
+};
+
+template <typename Acc, int R, int N>
+__device__ __forceinline__ void LoadScores(const TopK& op, const Run& run, Acc (&scores)[R][N]) {
+  LoadRuns<std::is_integral_v<Acc> ? ~TypeSet{0} : kWideFloats>(op.input, run, scores);
+  if constexpr (!std::is_integral_v<Acc>) {
+    if (op.scale) {
+      Acc scales[R][N];
+      LoadRuns(op.scale, run, scales);
+      ForEachElement(scores, [&](Acc& x, int r, int n) { x *= scales[r][n]; });
+    }
+    if (op.mask) {
+      uint32_t mask[R][N];
+      LoadRuns<kBooleans>(op.mask, run, mask);
+      const Acc hidden = Load<Acc>(op.hidden, run.b, run.i, 0);
+      ForEachElement(scores, [&](Acc& x, int r, int n) { x = mask[r][n] ? x : hidden; });
     }
   }
 }
 
-template <typename Acc>
-__global__ void __launch_bounds__(kThreads)
-    TopKKernel(const __grid_constant__ TopK op, int64_t blocks) {
-  __shared__ Candidate candidates[kCapacity];
-  __shared__ int shared_count;
+template <typename Acc, typename Number>
+__global__ void __launch_bounds__(kThreads, 4)
+    TopKKernel(const __grid_constant__ TopK op, int64_t blocks, int sorted) {
+  using T = Turn<Number>;
+  using List = Candidates<Number>;
+  extern __shared__ uint4 memory[];
+  __shared__ typename List::Shared shared;
   const int k = op.k();
   const int64_t length = op.input.cols / op.segments;
+  AwaitEarlierKernels();
 
   for (int64_t block = blockIdx.x; block < blocks; block += gridDim.x) {
     int64_t b = block;
@@ -63,53 +166,78 @@ __global__ void __launch_bounds__(kThreads)
     const int64_t i = SplitOff(b, op.input.rows);
     const int64_t begin = segment * length;
     const int64_t end = segment == op.segments - 1 ? op.input.cols : begin + length;
-    if (threadIdx.x == 0) shared_count = 0;
-    __syncthreads();
+    const int64_t start = begin / T::kRun * T::kRun;
+    List candidates(reinterpret_cast<Number*>(memory), shared);
 
-    bool has_bar = false;
-    uint64_t bar = 0;  // The k-th best key. A later column must exceed it, as it loses ties.
-    for (int64_t first = begin / kRun * kRun; first < end; first += kStep) {
-      const int64_t j = first + threadIdx.x * kRun;
-      Acc values[kRun];
-      LoadRun(op.input, Run{b, i, j}, values);
-      bool crowded = false;
-#pragma unroll
-      for (int n = 0; n < kRun; ++n) {
-        const uint64_t key = SortKey(values[n]);
-        if (j + n < begin || j + n >= end || (has_bar && key <= bar)) continue;
-        const int place = atomicAdd(&shared_count, 1);
-        candidates[place] = {key, j + n};
-        crowded |= place >= (has_bar ? kCapacity - kStep : k);
+    Number bar = 0;
+    for (int64_t first = start; first < end; first += T::kLength) {
+      const Run run = {b, i, first + threadIdx.x * T::kRun, 1, kThreads * T::kRun};
+      Acc scores[T::kRuns][T::kRun];
+      LoadScores(op, run, scores);
+      const auto column = static_cast<typename List::Half>(run.j - start);
+      auto number_of = [&](int r, int n) {
+        return List::Of(SortKey(scores[r][n]), column + run.Offset(r, n));
+      };
+      uint32_t hits = 0;
+      ForEachElement(scores, [&](Acc, int r, int n) {
+        hits |= (number_of(r, n) >= bar) << r * T::kRun + n;
+      });
+      if (first < begin || first + T::kLength > end) {
+        ForEachElement(scores, [&](Acc, int r, int n) {
+          const int64_t j = run.j + run.Offset(r, n);
+          hits &= ~((j < begin || j >= end) << r * T::kRun + n);
+        });
       }
-      if (__syncthreads_or(crowded || first + kStep >= end)) {
-        Sort(candidates, shared_count);
-        has_bar = true;
-        bar = candidates[k - 1].key;
-        if (threadIdx.x == 0) shared_count = k;
-        __syncthreads();
+      int place = 0;
+      if (hits != 0) {
+        place = candidates.Reserve(__popc(hits));
+        ForEachElement(scores, [&](Acc, int r, int n) {
+          if (hits >> r * T::kRun + n & 1) candidates[place++] = number_of(r, n);
+        });
       }
+      const bool last = first + T::kLength >= end;
+      if (__syncthreads_or(place > CrowdOf(k)) || last)
+        bar = std::max(bar, candidates.Cut(k, last ? sorted : k + k / 8 + 16));
     }
+    candidates.Sort(sorted);
 
     for (int rank = threadIdx.x; rank < k; rank += kThreads) {
-      const int64_t column = candidates[rank].column;
+      const int64_t column = start + candidates.ColumnAt(rank);
       const int64_t place = segment * k + rank;
       const int64_t index =
           op.labels ? static_cast<const int64_t*>(op.labels.data)[op.labels.Index(b, i, column)]
                     : column;
       static_cast<int64_t*>(op.indices.data)[op.indices.Index(b, i, place)] =
           op.first_index + index;
-      Store(op.scores, b, i, place, Load<Acc>(op.input, b, i, column));
+      Store(op.scores, b, i, place, ScoreOf<Acc>(op, b, i, column));
     }
     __syncthreads();
   }
 }
 
+template <typename Acc, typename Number>
+cudaError_t LaunchWith(const TopK& op, cudaStream_t stream) {
+  const int64_t blocks = op.input.batch * op.input.rows * op.segments;
+  const int k = op.k();
+  auto bytes = [](int k) { return (CrowdOf(k) + Turn<Number>::kLength) * sizeof(Number); };
+  // A large request for shared memory must always be the same.
+  const int shared_bytes = bytes(bytes(k) > 46 << 10 ? ops::kMaxTopK : k);
+  const int sorted = std::bit_ceil<unsigned>(std::max<int64_t>(k, std::min<int64_t>(op.input.cols, 64)));
+  return LaunchWithSharedMemory<Start::kEarly>(TopKKernel<Acc, Number>, blocks, kThreads,
+                                               shared_bytes, stream, op, blocks, sorted);
+}
+
 }  // namespace
 
 cudaError_t Launch(const TopK& op, cudaStream_t stream) {
-  const int64_t blocks = op.input.batch * op.input.rows * op.segments;
-  return LaunchBlocks(IsInteger(op.input.type) ? TopKKernel<uint64_t> : TopKKernel<double>, blocks,
-                      kThreads, stream, op, blocks);
+  return WithScoreType(op.input.type, [&]<typename Acc>() {
+    if constexpr (sizeof(Acc) == 4) {
+      // The last segment also has the remainder.
+      if (op.input.cols / op.segments + op.segments < int64_t{1} << 31)
+        return LaunchWith<Acc, uint64_t>(op, stream);
+    }
+    return LaunchWith<Acc, unsigned __int128>(op, stream);
+  });
 }
 
 }  // namespace gemmd::kernels

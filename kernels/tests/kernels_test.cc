@@ -259,6 +259,37 @@ TEST_F(KernelTest, TopK) {
   });
 }
 
+TEST_F(KernelTest, TopKOfScaledAndMaskedScoresInAnyOrder) {
+  constexpr int64_t kCols = 40003;
+  for (const DataType type : {kF32, kF64}) {
+    for (const int64_t k : {1, 700, ops::kMaxTopK}) {
+      Mirror mirror;
+      auto each_row = [](Tensor row) {
+        row.rows = 4;
+        row.row_stride = 0;
+        return row;
+      };
+      Tensor hidden = each_row(mirror.Input(Layout::RowMajor(type, 1, kCols), 0, -7, -7));
+      hidden.col_stride = 0;
+      const ops::TopK<Tensor> op = {
+          .input = mirror.Input(Layout::RowMajor(type, 4, kCols), 0, -99999, 99999),
+          .scores = mirror.Output(Layout::RowMajor(type, 4, 2 * k)),
+          .indices = mirror.Output(Layout::RowMajor(kI64, 4, 2 * k)),
+          .segments = 2,
+          .scale = each_row(mirror.Input(Layout::RowMajor(kF32, 1, kCols), 1, 1, 2)),
+          .mask = each_row(mirror.Input(Layout::RowMajor(kU8, 1, kCols), 0, 0, 3)),
+          .hidden = hidden};
+      // Every element of a rising row qualifies, and a row of zeros is all ties.
+      for (int64_t j = 0; j < kCols; ++j) {
+        Store(op.input, 0, 1, j, static_cast<double>(j));
+        Store(op.input, 0, 2, j, j % 2 ? 0.0 : -0.0);
+        Store(op.input, 0, 3, j, -static_cast<double>(j));
+      }
+      Check(mirror, op);
+    }
+  }
+}
+
 TEST_F(KernelTest, MoveScales) {
   ForEach(kMoves, [](Mirror& mirror, const Form& form, const Move& move) {
     const ops::ScaleArray<Tensor> array = ArrayOf(mirror, form, move);

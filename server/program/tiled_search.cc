@@ -12,23 +12,29 @@ namespace {
 using Elementwise = ops::Elementwise<View>;
 using TopK = ops::TopK<View>;
 
-constexpr int64_t kTileScores = int64_t{1} << 24;
-// A backend may have to decode or repack a tile's part of the table.
-constexpr int64_t kTileTableElements = int64_t{1} << 27;
-
-// Each tile takes three steps, and one for each adjustment. Past this many in a program, tiles get
+// Each tile takes two or three steps, and one for each adjustment. Past this many in a program, tiles get
 // wider instead.
 constexpr int64_t kMostTiles = 1 << 13;
 constexpr size_t kMostAdjustments = 4;
 
-// At least kMaxTopK, and a whole number of every recipe's blocks.
-int64_t TileWidth(const Product& product, int64_t most_tiles) {
-  const int64_t width =
-      std::min(kTileScores / product.m(), kTileTableElements / std::max<int64_t>(product.k(), 1)) /
-      product.batch();
-  return std::max(width / ops::kMaxTopK, CeilDiv(product.n(), most_tiles * ops::kMaxTopK)) *
-         ops::kMaxTopK;
-}
+// So many tiles' candidates are merged at once.
+constexpr int64_t kMostLists = 16;
+
+struct Tiling {
+  SearchTile tile;
+  int64_t most_tiles;
+
+  // At least kMaxTopK, and a whole number of every recipe's blocks. The last tile takes the rest.
+  int64_t WidthFor(const Product& product) const {
+    const int64_t most =
+        std::min(tile.scores / product.m(), tile.table_elements / std::max<int64_t>(product.k(), 1)) /
+        product.batch();
+    const int64_t tiles = CeilDiv(product.n(), std::max<int64_t>(most, ops::kMaxTopK));
+    return std::max(product.n() / tiles / ops::kMaxTopK,
+                    CeilDiv(product.n(), most_tiles * ops::kMaxTopK)) *
+           ops::kMaxTopK;
+  }
+};
 
 // A product, the elementwise steps that follow it, and the search that ends them. Nothing else uses
 // what any of them passes to the next.
@@ -51,13 +57,13 @@ struct Uses {
 };
 
 // The chain that starts at the first of `steps`, if there is one that is worth tiling.
-std::optional<Chain> ChainAt(std::span<const Step> steps, const Uses& uses, int64_t most_tiles) {
+std::optional<Chain> ChainAt(std::span<const Step> steps, const Uses& uses, const Tiling& tiling) {
   const auto* gemm = std::get_if<Gemm>(&steps[0].op);
   if (gemm == nullptr || gemm->products.size() != 1) return std::nullopt;
   for (const Product& product : {gemm->products[0], gemm->products[0].Transposed()}) {
     const bool sliceable = !product.b.swizzled || product.b.columnwise;
     if (!sliceable || product.results.pre_activation ||
-        product.n() < 2 * TileWidth(product, most_tiles)) {
+        product.n() < 2 * tiling.WidthFor(product)) {
       continue;
     }
     Chain chain = {gemm->arithmetic, product};
@@ -103,11 +109,11 @@ View AppendScores(const Chain& chain, Range cols, int origin, Dataflow& flow,
 }
 
 // Appends the tiles to `steps`, and points the search at the candidates that they leave.
-void AppendTiles(const Chain& chain, int64_t most_tiles, int origin, Dataflow& flow,
+void AppendTiles(const Chain& chain, const Tiling& tiling, int origin, Dataflow& flow,
                  std::vector<Step>& steps) {
   const Product& whole = chain.product;
   TopK& search = *chain.search;
-  const int64_t width = TileWidth(whole, most_tiles);
+  const int64_t width = tiling.WidthFor(whole);
   const int64_t tiles = whole.n() / width;
   const int64_t k = search.k();
   const Range rows = {0, whole.m()};
@@ -115,59 +121,108 @@ void AppendTiles(const Chain& chain, int64_t most_tiles, int origin, Dataflow& f
     return flow.AddTemporary(Layout::RowMajor(type, whole.m(), cols, whole.batch()));
   };
 
-  // A list of candidates is the best k so far, then the best k of one tile. Each half is sorted and
-  // the left one is from earlier columns, so among equal scores position agrees with index.
+  // Candidates are the best k so far, then the best k of each later tile. Each list is sorted and
+  // those on the left are from earlier columns, so among equal scores position agrees with index.
   struct Candidates {
     View scores;
     View indices;
   };
-  std::array<Candidates, 2> lists;
-  for (Candidates& list : lists) {
-    list = {temporary(search.input.type, 2 * k), temporary(DataType::kI64, 2 * k)};
-  }
-  auto select = [&](TopK op, const Candidates& into, int half) {
-    op.scores = Slice(into.scores, rows, {half * k, k});
-    op.indices = Slice(into.indices, rows, {half * k, k});
+  const int64_t room = std::min(tiles, kMostLists);
+  auto candidates = [&] {
+    return Candidates{temporary(search.input.type, room * k), temporary(DataType::kI64, room * k)};
+  };
+  Candidates all = candidates();
+  int64_t lists = 0;
+  auto append = [&](TopK op) {
+    op.scores = Slice(all.scores, rows, {lists * k, k});
+    op.indices = Slice(all.indices, rows, {lists++ * k, k});
     steps.push_back({op, origin});
   };
 
   for (int64_t tile = 0; tile < tiles; ++tile) {
-    if (tile >= 2) {
-      select({.input = lists[0].scores, .labels = lists[0].indices}, lists[1], 0);
-      std::swap(lists[0], lists[1]);
+    if (lists == room) {
+      const Candidates full = std::exchange(all, candidates());
+      lists = 0;
+      append({.input = full.scores, .labels = full.indices});
     }
     const Range cols = {tile * width, tile == tiles - 1 ? whole.n() - tile * width : width};
-    select({.input = AppendScores(chain, cols, origin, flow, steps), .first_index = cols.first},
-           lists[0], tile == 0 ? 0 : 1);
+    append({.input = AppendScores(chain, cols, origin, flow, steps), .first_index = cols.first});
   }
-  search.input = lists[0].scores;
-  search.labels = lists[0].indices;
+  search.input = Slice(all.scores, rows, {0, lists * k});
+  search.labels = Slice(all.indices, rows, {0, lists * k});
+}
+
+// Makes `step`, whose result only `search` reads, part of it if it can be.
+bool Absorb(TopK& search, const Elementwise& step, std::span<const Slot> slots) {
+  const DataType type = search.input.type;
+  if ((type != DataType::kF32 && type != DataType::kF64) || step.accumulator != type ||
+      step.x.type != type || !step.y || !SameElements(step.output, search.input) || search.scale)
+    return false;
+  // The search writes its results while it still reads.
+  for (const View& read : {step.x, step.y, step.condition}) {
+    for (const View& written : {search.scores, search.indices}) {
+      const int buffer = slots[written.slot].buffer;
+      if (read && (buffer == Slot::kNone ? read.slot == written.slot : slots[read.slot].buffer == buffer))
+        return false;
+    }
+  }
+  if (step.function == Function::kMultiply) {
+    search.scale = step.y;
+  } else if (step.function == Function::kWhere && !search.mask && step.y.col_stride == 0) {
+    search.mask = step.condition;
+    search.hidden = step.y;
+  } else {
+    return false;
+  }
+  search.input = step.x;
+  return true;
+}
+
+Uses UsesIn(Dataflow& flow) {
+  Uses uses = {flow, std::vector<int>(flow.slots.size()), std::vector<TopK*>(flow.slots.size())};
+  for (Step& step : flow.steps) {
+    ForEachView(step.op, [&](const View& view, Access) { ++uses.counts[view.slot]; });
+    auto* search = std::get_if<TopK>(&step.op);
+    // Only one that is still as a request gives it can be tiled.
+    if (search != nullptr && search->segments == 1 && !search->labels && !search->scale && !search->mask)
+      uses.searches[search->input.slot] = search;
+  }
+  return uses;
+}
+
+void AbsorbAdjustments(Dataflow& flow) {
+  const Uses uses = UsesIn(flow);
+  std::vector<Step> steps;
+  for (Step& step : flow.steps) {
+    for (auto* search = std::get_if<TopK>(&step.op); search && !steps.empty(); steps.pop_back()) {
+      const auto* before = std::get_if<Elementwise>(&steps.back().op);
+      if (before == nullptr || !uses.PassedOn(search->input) || !Absorb(*search, *before, flow.slots)) break;
+    }
+    steps.push_back(std::move(step));
+  }
+  flow.steps = std::move(steps);
 }
 
 }  // namespace
 
-void TileSearches(Dataflow& flow) {
+void TileSearches(Dataflow& flow, SearchTile tile) {
   auto is_search = [](const Step& step) { return std::holds_alternative<TopK>(step.op); };
   const int64_t searches = std::ranges::count_if(flow.steps, is_search);
   if (searches == 0) return;
-  const int64_t most_tiles = CeilDiv(kMostTiles, searches);
-
-  Uses uses = {flow, std::vector<int>(flow.slots.size()), std::vector<TopK*>(flow.slots.size())};
-  for (Step& step : flow.steps) {
-    ForEachView(step.op, [&](const View& view, Access) { ++uses.counts[view.slot]; });
-    if (auto* search = std::get_if<TopK>(&step.op)) uses.searches[search->input.slot] = search;
-  }
+  const Tiling tiling = {tile, CeilDiv(kMostTiles, searches)};
+  const Uses uses = UsesIn(flow);
 
   std::vector<Step> steps;
   for (size_t i = 0; i < flow.steps.size(); ++i) {
-    if (const auto chain = ChainAt(std::span(flow.steps).subspan(i), uses, most_tiles)) {
-      AppendTiles(*chain, most_tiles, flow.steps[i].origin, flow, steps);
+    if (const auto chain = ChainAt(std::span(flow.steps).subspan(i), uses, tiling)) {
+      AppendTiles(*chain, tiling, flow.steps[i].origin, flow, steps);
       i += chain->adjustments.size();
     } else {
       steps.push_back(std::move(flow.steps[i]));
     }
   }
   flow.steps = std::move(steps);
+  AbsorbAdjustments(flow);
 }
 
 }  // namespace gemmd::server

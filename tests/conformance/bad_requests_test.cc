@@ -363,7 +363,7 @@ TEST_P(BadRequestTest, OtherOps) {
                  {
                      {"input {$2x2}", "k"},
                      {"input {$2x2} k: 3", "k", {"3", "2"}},
-                     {"input {type: DATA_TYPE_I8 rows: 1 cols: 2000 $RAW} k: 1025", "k", {"1024"}},
+                     {"input {type: DATA_TYPE_I8 rows: 1 cols: 3000 $RAW} k: 2049", "k", {"2048"}},
                      {"input {type: DATA_TYPE_C64 rows: 1 cols: 1 $RAW} k: 1", "input"},
                      {"input {$2x2} k: 1 indices {type: DATA_TYPE_I8}", "indices"},
                  });

@@ -201,7 +201,7 @@ TEST_P(TopKTest, SortsEveryTypeWithTiesToTheLowestIndex) {
     for (const Values values : {Values::kFull, Values::kSmallIntegers}) {
       CheckTop(Random(type, {1, 1}, values, rng_), 1);
       CheckTop(Random(type, {70, 37}, values, rng_), 37, kOddlyStored);
-      CheckTop(Random(type, {3, 5000}, values, rng_), 1024);
+      CheckTop(Random(type, {3, 5000}, values, rng_), 2048);
     }
   }
 }

@@ -121,7 +121,7 @@ def test_a_search_that_repeats_is_prepared(proxy, normal):
     [
         ({"k": 0}, ValueError, "k is 0"),
         ({"k": 2.0}, TypeError, "integer"),
-        ({"k": 1025}, ValueError, "at most 1024 rows"),
+        ({"k": 2049}, ValueError, "at most 2048 rows"),
         ({"metric": "L2"}, ValueError, "cosine"),
         ({"table": np.ones(3)}, ValueError, r"table has shape \(3,\)"),
         ({"queries": np.ones((3, 2))}, ValueError, r"\(3, 2\).*\(any, 3\)"),
@@ -133,4 +133,4 @@ def test_a_search_that_repeats_is_prepared(proxy, normal):
 )
 def test_wrong_arguments_are_named(gpu, change, error, text):
     with pytest.raises(error, match=text):
-        gpu.search(**{"table": np.ones((2000, 3)), "queries": np.ones(3), "k": 1, **change})
+        gpu.search(**{"table": np.ones((3000, 3)), "queries": np.ones(3), "k": 1, **change})

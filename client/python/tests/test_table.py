@@ -280,8 +280,8 @@ def test_wrong_tables_are_refused_and_leave_nothing(gpu, name):
     for settings in ({"width": 5}, {"dtype": np.float64}, {"quantize": "mxfp8"}):
         with pytest.raises(ValueError, match=f"exists with {next(iter(settings))}="):
             gpu.table(name, **settings)
-    with pytest.raises(ValueError, match="at most 1024"):
-        gpu.search(table, np.ones(4), 1025)
+    with pytest.raises(ValueError, match="at most 2048"):
+        gpu.search(table, np.ones(4), 2049)
     with pytest.raises(TypeError, match="outside a program"):
         gpu.program().search(table, np.ones(4), 1)
     gpu.put(np.zeros(6, np.int64), f"{name}/other/table", writable=True)

@@ -136,7 +136,7 @@ class CpuBackend final : public Backend {
   }
 
   absl::StatusOr<std::shared_ptr<const Executable>> Compile(Dataflow flow, Interrupt) override {
-    TileSearches(flow);
+    TileSearches(flow, {.scores = 1 << 24, .table_elements = 1 << 27});
     return std::make_shared<Executable>(std::move(flow), [](const Step&, size_t) { return "cpu"; });
   }
 

@@ -15,7 +15,10 @@ void Run(const ops::Gather<Tensor>& op) {
     return;
   }
   WithRawType(op.output.type, [&]<typename Raw>() {
-    ForEachIndex(op.output, [&](int64_t b, int64_t i, int64_t j) { GatherWord<Raw>(op, b, i, j); });
+    ForEachIndex(op.output, [&](int64_t b, int64_t i, int64_t j) {
+      const Raw* word = GatheredWord<Raw>(op, b, i, j);
+      WordAt<Raw>(op.output, b, i, j) = word != nullptr ? *word : Raw{};
+    });
   });
 }
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "common/ops/functions.h"
+#include "common/ops/selection.h"
 #include "server/backend/cpu/cpu_ops.h"
 #include "server/backend/cpu/loops.h"
 
@@ -20,13 +21,13 @@ void SelectTop(const ops::TopK<Tensor>& op) {
     const int64_t end = segment == op.segments - 1 ? op.input.cols : (segment + 1) * length;
     order.clear();
     for (int64_t j = segment * length; j < end; ++j) {
-      order.emplace_back(~SortKey(Load<Acc>(op.input, b, i, j)), j);
+      order.emplace_back(~SortKey(ScoreOf<Acc>(op, b, i, j)), j);
     }
     std::ranges::partial_sort(order, order.begin() + k);
     for (int64_t rank = 0; rank < k; ++rank) {
       const int64_t j = order[rank].second;
       const uint64_t index = op.labels ? Load<uint64_t>(op.labels, b, i, j) : j;
-      Store(op.scores, b, i, segment * k + rank, Load<Acc>(op.input, b, i, j));
+      Store(op.scores, b, i, segment * k + rank, ScoreOf<Acc>(op, b, i, j));
       Store<uint64_t>(op.indices, b, i, segment * k + rank, op.first_index + index);
     }
   });
@@ -75,7 +76,7 @@ void Run(const ops::AddRmsNorm<Tensor>& op) {
 }
 
 void Run(const ops::TopK<Tensor>& op) {
-  IsInteger(op.input.type) ? SelectTop<uint64_t>(op) : SelectTop<double>(op);
+  WithScoreType(op.input.type, [&]<typename Acc>() { SelectTop<Acc>(op); });
 }
 
 void Run(const ops::Rearrange<Tensor>& op) {

@@ -23,7 +23,7 @@ from gemmd._ops.reductions import Reductions
 
 Metric: TypeAlias = Literal["dot", "cosine", "l2"]
 
-MOST_HITS = 1024  # The most that the server's top-k selects.
+MOST_HITS = 2048  # The most that the server's top-k selects.
 
 
 class Searching(OperationsBase[R]):
@@ -48,7 +48,7 @@ class Searching(OperationsBase[R]):
             table: A matrix with one vector in each row, which may be quantized; or, except in a
                 program, a `Table`.
             queries: One vector, or a matrix with one in each row.
-            k: How many places each query gets. At most 1,024 rows can be found.
+            k: How many places each query gets. At most 2,048 rows can be found.
             metric: "dot" for the largest dot products, "cosine" for the largest cosines, or "l2"
                 for the smallest Euclidean distances. A cosine with a vector of zeros is 0.
             mask: Booleans that are true for the rows that may be found: one for each row, or a row

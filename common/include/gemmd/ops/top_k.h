@@ -5,7 +5,7 @@
 
 namespace gemmd::ops {
 
-inline constexpr int kMaxTopK = 1024;
+inline constexpr int kMaxTopK = 2048;
 
 // The k largest elements of each row: largest first, the leftmost on ties, NaN last.
 //
@@ -19,6 +19,11 @@ struct TopK {
   M indices;
   int64_t first_index = 0;  // Added to every reported index.
   int64_t segments = 1;
+  // Optional, shaped like `input`, and only beside F32 or F64. An element is multiplied by `scale`,
+  // and then replaced by `hidden`, which is the same all along a row, where the U8 `mask` is 0.
+  M scale;
+  M mask;
+  M hidden;
 
   constexpr int64_t k() const { return scores.cols / segments; }
 
@@ -33,7 +38,10 @@ struct TopK {
             f(scores, Access::kWrite),
             f(indices, Access::kWrite),
             first_index,
-            segments};
+            segments,
+            f(scale, Access::kRead),
+            f(mask, Access::kRead),
+            f(hidden, Access::kRead)};
   }
 };
 

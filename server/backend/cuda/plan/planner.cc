@@ -12,6 +12,10 @@ namespace {
 constexpr int64_t kSpareSteps = 1 << 16;
 constexpr int64_t kStepsPerPart = 16;
 
+// Selection has a fixed cost for each query in each tile. A product that needs much scratch for its
+// table is cut up by itself.
+constexpr SearchTile kSearchTile = {.scores = 1 << 27, .table_elements = int64_t{1} << 40};
+
 constexpr double kGeneralFlops = 10e12;
 constexpr double kSecondsPerTerm = 20e-9;
 
@@ -46,7 +50,7 @@ Operand InAlignedRows(PlanBuilder& plan, Operand operand, DataType type) {
 
 absl::StatusOr<std::vector<Launch>> Plan(Dataflow& flow, const GpuTraits& gpu, LtOracle& oracle,
                                          Interrupt interrupt) {
-  TileSearches(flow);
+  TileSearches(flow, kSearchTile);
   int64_t parts = 0;
   for (const Step& step : flow.steps) {
     const auto* grouped = std::get_if<GroupedGemm>(&step.op);

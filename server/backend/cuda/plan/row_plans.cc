@@ -33,13 +33,16 @@ View ForEachRow(PlanBuilder& plan, const View& input, DataType type, int64_t col
 
 void PlanRows(PlanBuilder& plan, ops::TopK<View> op) {
   const View input = op.input;
-  if (const int64_t segments = SegmentsFor(plan, input, kBlockEach); segments > 1) {
-    ops::TopK<View> first = {.input = input, .labels = op.labels, .segments = segments};
-    op.input = first.scores = ForEachRow(plan, input, input.type, segments * op.k());
-    op.labels = first.indices = ForEachRow(plan, input, DataType::kI64, segments * op.k());
-    plan.Emit(first);
-  }
-  plan.Emit(op);
+  // A segment leaves at most an eighth of its elements.
+  const int64_t segments = SegmentsFor(plan, input, {std::max<int64_t>(8192, 8 * op.k()), 8});
+  if (segments <= 1) return plan.Emit(op);
+  ops::TopK<View> first = op;
+  first.first_index = 0;
+  first.segments = segments;
+  first.scores = ForEachRow(plan, input, input.type, segments * op.k());
+  first.indices = ForEachRow(plan, input, DataType::kI64, segments * op.k());
+  plan.Emit(first);
+  PlanRows(plan, ops::TopK<View>{first.scores, first.indices, op.scores, op.indices, op.first_index});
 }
 
 void PlanRows(PlanBuilder& plan, ops::Reduce<View> op) {

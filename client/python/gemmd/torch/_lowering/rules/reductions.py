@@ -18,7 +18,7 @@ from gemmd.torch._lowering.views import Permute
 
 _Dims = int | Sequence[int] | None
 
-_MOST_PICKS = 1024  # Of `TopKOp`.
+_MOST_PICKS = 2048  # Of `TopKOp`.
 _REDUCTIONS = {
     aten.amax: "maximum",
     aten.amin: "minimum",
