@@ -108,11 +108,12 @@ GEMMD_INLINE float DecodeE2M1(uint8_t code) {
   return std::bit_cast<float>((code & 8U) << 28 | (code & 7U) << 22) * 0x1p126F;
 }
 GEMMD_INLINE uint8_t EncodeE2M1(float x) {
-  if (x != x) return 7;
-  const float a = std::fabs(x);
-  const int code = (a > 0.25F) + (a >= 0.75F) + (a > 1.25F) + (a >= 1.75F) + (a > 2.5F) +
-                   (a >= 3.5F) + (a > 5.0F);  // Midpoints go to the even code.
-  return code | (std::bit_cast<uint32_t>(x) >> 28 & 8);
+  const float real = x < 6 ? x : 6;  // NaN becomes 6.
+  const float a = std::fmin(std::fabs(real), 6.0F);
+  const uint32_t binade = std::bit_cast<uint32_t>(std::fmax(a, 1.0F)) & 0x7F800000;
+  // The sum's last place is half of the binade, as E2M1's is, so it rounds as that would.
+  const auto halves = std::bit_cast<uint32_t>(std::bit_cast<float>(binade) * 0x1p22F + a);
+  return ((halves + (binade >> 22) + 2) & 7) | (std::bit_cast<uint32_t>(real) >> 28 & 8);
 }
 
 // A float that rounds to any narrower format as `x` itself would: truncated, with a sticky last

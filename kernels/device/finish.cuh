@@ -62,8 +62,5 @@ __device__ __forceinline__ void WithEnum(decltype(kFirst) value, F&& f) {
 // Elements in a run: 32 bytes of accumulators, which also bounds the size of the unrolled code.
 template <typename Acc>
 inline constexpr int kRunLength = 32 / sizeof(Acc);
-// Runs in flight. Only floats, which may be 16 bits in memory, are worth the code for several.
-template <typename Acc, int kForFloats>
-inline constexpr int kRunsOf = std::is_same_v<Acc, float> ? kForFloats : 1;
 
 }  // namespace gemmd::kernels

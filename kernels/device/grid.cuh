@@ -12,6 +12,7 @@
 namespace gemmd::kernels {
 
 inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
+inline constexpr int64_t kMostBlocks = 1 << 30;
 
 struct GpuFacts {
   int multiprocessors = 1;
@@ -40,7 +41,7 @@ cudaError_t LaunchGrid(void (*kernel)(Parameters...), int64_t blocks, int thread
   cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config = {
-      .gridDim = static_cast<unsigned>(std::min(blocks, int64_t{1} << 30)),
+      .gridDim = static_cast<unsigned>(std::min(blocks, kMostBlocks)),
       .blockDim = static_cast<unsigned>(threads),
       .dynamicSmemBytes = static_cast<size_t>(shared_bytes),
       .stream = stream,
@@ -50,7 +51,7 @@ cudaError_t LaunchGrid(void (*kernel)(Parameters...), int64_t blocks, int thread
 }
 
 // Launches `kernel` with a block for each of `blocks` pieces of work, as far as a grid goes. A
-// kernel that can have more than 2^30 pieces loops over them with a stride of its grid.
+// kernel that can have over kMostBlocks pieces loops over them with a stride of its grid.
 template <Start kStart = Start::kInOrder, typename... Parameters, typename... Arguments>
 cudaError_t LaunchBlocks(void (*kernel)(Parameters...), int64_t blocks, int threads,
                          cudaStream_t stream, const Arguments&... arguments) {
@@ -70,6 +71,28 @@ cudaError_t LaunchWithSharedMemory(void (*kernel)(Parameters...), int64_t blocks
   }
   return LaunchGrid<kStart>(kernel, blocks, threads, shared_bytes, stream, arguments...);
 }
+
+// A base for the ways to spread work that give each block one piece. They take several launches for
+// more than a grid, since a compiler would prepare a loop in the kernel for turns that never come.
+class Pieces {
+ public:
+  // The kernel takes `grid`, which is this object, last. It calls AwaitEarlierKernels.
+  template <typename Grid, typename Kernel, typename... Arguments>
+  static cudaError_t Launch(Grid grid, int64_t blocks, int threads, Kernel kernel,
+                            cudaStream_t stream, const Arguments&... arguments) {
+    for (int64_t& first = static_cast<Pieces&>(grid).first_; first < blocks; first += kMostBlocks) {
+      if (const cudaError_t error = LaunchBlocks<Start::kEarly>(kernel, blocks - first, threads,
+                                                                stream, arguments..., grid))
+        return error;
+    }
+    return cudaSuccess;
+  }
+
+  __device__ int64_t piece() const { return first_ + blockIdx.x; }
+
+ private:
+  int64_t first_ = 0;
+};
 
 // Divides `n` by `divisor` and returns the remainder. 64-bit division is several times slower than
 // 32-bit, and rarely needed.

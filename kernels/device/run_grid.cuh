@@ -3,30 +3,13 @@
 
 #include <cstdint>
 
-#include "kernels/device/runs.cuh"
+#include "kernels/device/many_runs.cuh"
 
 namespace gemmd::kernels {
 
-// The step for the runs of `lanes` neighbouring threads. Where vectors cannot move, the lanes
-// interleave their runs, so that each instruction still covers whole sectors.
-template <int N>
-int StepFor(const Tensor& tensor, int lanes) {
-  const int64_t strides =
-      (tensor.rows > 1 ? tensor.row_stride : 0) | (tensor.batch > 1 ? tensor.batch_stride : 0);
-  const uintptr_t low_bits = reinterpret_cast<uintptr_t>(tensor.data) | BytesOf(tensor.type, strides);
-  const bool aligned = low_bits % std::min<int64_t>(16, BytesOf(tensor.type, N)) == 0;
-  return aligned || tensor.type == DataType::kF4E2M1 ? 1 : std::min(lanes, 32);
-}
-
-// The first column of the `rank`-th of such threads.
-template <int N>
-__device__ __forceinline__ int FirstColumnOf(int rank, int step) {
-  return (rank & -step) * N + (rank & (step - 1));
-}
-
 // Gives each thread R runs. Up to a warp of threads share a stretch of a row.
 template <int N, int R = 1>
-class RunGrid {
+class RunGrid : public Pieces {
  public:
   static constexpr int kThreads = 256;
 
@@ -34,23 +17,30 @@ class RunGrid {
     while ((R * N << lanes_log2_) < output.cols && lanes_log2_ < 5) ++lanes_log2_;
     across_ = CeilDiv(output.cols, R * N << lanes_log2_);
     stretches_ = output.batch * output.rows * across_;
-    step_ = StepFor<N>(output, 1 << lanes_log2_);
+    // Where vectors cannot be stored, the lanes interleave their runs so that each store instruction
+    // still covers whole sectors.
+    Tensor whole = output;
+    whole.cols = N;
+    if (!HasWholeRuns<N>(whole) && output.type != DataType::kF4E2M1) step_ = 1 << lanes_log2_;
   }
 
   int64_t blocks() const { return CeilDiv(stretches_, kThreads >> lanes_log2_); }
 
-  // Calls `f(run)` with the first of each R runs of this thread.
+  template <typename Kernel, typename... Arguments>
+  cudaError_t Launch(Kernel kernel, cudaStream_t stream, const Arguments&... arguments) const {
+    return Pieces::Launch(*this, blocks(), kThreads, kernel, stream, arguments...);
+  }
+
+  // Calls `f(run)` with the first of this thread's runs, if it has any.
   template <typename F>
   __device__ __forceinline__ void ForEach(F&& f) const {
-    const int within = FirstColumnOf<N>(threadIdx.x & ((1 << lanes_log2_) - 1), step_);
-    const int64_t each = kThreads >> lanes_log2_;
-    for (int64_t stretch = blockIdx.x * each + (threadIdx.x >> lanes_log2_); stretch < stretches_;
-         stretch += gridDim.x * each) {
-      int64_t b = stretch;
-      const int64_t j = SplitOff(b, across_) * (R * N << lanes_log2_) + within;
-      const int64_t i = SplitOff(b, rows_);
-      f(Run{b, i, j, step_, N << lanes_log2_});
-    }
+    int64_t b = piece() * (kThreads >> lanes_log2_) + (threadIdx.x >> lanes_log2_);
+    if (b >= stretches_) return;
+    const int step = R == 1 ? step_ : 1;
+    const int within = (threadIdx.x & ((1 << lanes_log2_) - 1)) * (step == 1 ? N : 1);
+    const int64_t j = SplitOff(b, across_) * (R * N << lanes_log2_) + within;
+    const int64_t i = SplitOff(b, rows_);
+    f(Run{b, i, j, step, N << lanes_log2_});
   }
 
  private:
@@ -58,7 +48,7 @@ class RunGrid {
   int64_t across_;
   int64_t stretches_;
   int lanes_log2_ = 0;
-  int step_;
+  int step_ = 1;
 };
 
 // `op` with every tensor transposed if `guide` is better walked down its columns.

@@ -7,7 +7,7 @@
 #include <cstdint>
 
 #include "gemmd/ops/reduce.h"
-#include "kernels/device/run_grid.cuh"
+#include "kernels/device/many_runs.cuh"
 
 namespace gemmd::kernels {
 
@@ -26,50 +26,49 @@ struct Segment {
 // together, each with R runs of N elements at a time. Every thread of a block calls Join and Before
 // together.
 template <int N, int R = 1>
-class TeamGrid {
+class TeamGrid : public Pieces {
  public:
-  static constexpr int kMostThreads = 512;
+  static constexpr int kMostThreads = 1024;
 
-  // A team is large enough to cover its segment in `turns`, if it can be. The runs of a misaligned
-  // `guide` are interleaved.
-  TeamGrid(const Tensor& guide, int64_t segments, int turns, bool may_interleave = true)
+  // The longest row that a team can cover in one turn, and so keep in registers.
+  static constexpr int kMostHeld = kMostThreads * R * N;
+
+  // A team is large enough to cover its segment in `turns`, if it can be.
+  TeamGrid(const Layout& guide, int64_t segments, int turns)
       : rows_(guide.rows),
         cols_(guide.cols),
         segments_(segments),
         length_(ops::SegmentLength(guide.cols, segments)),
         teams_(guide.batch * guide.rows * segments) {
-    // Little work ends sooner if each thread has one run.
-    const bool little = teams_ * length_ <= CurrentGpu().multiprocessors * kMostThreads * N;
-    const int64_t each = little ? N : turns * R * N;
+    // Little work ends sooner if each thread has less of it.
+    const bool little = teams_ * length_ <= CurrentGpu().multiprocessors * 4096;
+    const int64_t each = little ? std::min(8, R * N) : turns * R * N;
     const int wanted = std::clamp<int64_t>(CeilDiv(length_, each), 1, int{kMostThreads});
     if (!ops::WalksAcrossRows(guide))
       size_ = wanted > 32 ? RoundUp(wanted, 32) : std::bit_ceil(static_cast<unsigned>(wanted));
-    if (may_interleave) step_ = StepFor<N>(guide, size_);
     in_block_ = size_ > 32 ? 1 : 128 / size_;
-    blocks_ = CeilDiv(teams_, in_block_);
   }
 
   template <typename Kernel, typename Op>
-  cudaError_t Launch(Kernel kernel, const Op& op, cudaStream_t stream) const {
-    return LaunchBlocks<Start::kEarly>(kernel, blocks_, in_block_ * size_, stream, op, *this);
+  cudaError_t Launch(Kernel kernel, cudaStream_t stream, const Op& op) const {
+    return Pieces::Launch(*this, CeilDiv(teams_, in_block_), in_block_ * size_, kernel, stream, op);
   }
 
   __device__ int size() const { return size_; }
   __device__ int rank() const { return size_ > 32 ? threadIdx.x : threadIdx.x & (size_ - 1); }
-  // Whether a thread has but one turn, and so can keep its elements in registers.
-  __device__ bool holds() const { return length_ <= size_ * R * N; }
 
-  // Calls `f(segment)` for each segment of this thread's team.
-  template <typename F>
-  __device__ __forceinline__ void ForEach(F&& f) const {
-    for (int64_t block = blockIdx.x; block < blocks_; block += gridDim.x) {
-      int64_t b = block * in_block_ + (size_ > 32 ? 0 : threadIdx.x >> __ffs(size_) - 1);
-      const bool real = b < teams_;
-      const int64_t i = SplitOff(b, rows_);
-      const int64_t number = SplitOff(b, segments_);
-      const int64_t begin = number * length_;
-      f(Segment{b, i, number, begin, real ? std::min(begin + length_, cols_) : 0, real});
-    }
+  // That of this thread's team.
+  __device__ __forceinline__ Segment segment() const {
+    int64_t b = piece() * in_block_ + (size_ > 32 ? 0 : threadIdx.x >> __ffs(size_) - 1);
+    const bool real = b < teams_;
+    const int64_t i = SplitOff(b, rows_);
+    const int64_t number = SplitOff(b, segments_);
+    const int64_t begin = number * length_;
+    return {b, i, number, begin, real ? std::min(begin + length_, cols_) : 0, real};
+  }
+
+  __device__ __forceinline__ Run FirstRun(const Segment& segment) const {
+    return {segment.b, segment.i, segment.begin + rank() * N, 1, size_ * N};
   }
 
   // Calls `f(run, left)` for each turn in which `left` > 0 columns lie between this thread's first
@@ -80,7 +79,19 @@ class TeamGrid {
       f(run, run.Before(segment.end));
   }
 
-  // The same, but as often in every thread of the block, so `left` may be 0.
+  // One of several passes over a row. It calls `f(run, left)` as above, after `load(run)` unless the
+  // thread still holds its elements. With R above 1 it does: the launch has seen to that.
+  template <typename Load, typename F>
+  __device__ __forceinline__ void Pass(const Segment& row, bool first, Load&& load, F&& f) const {
+    if constexpr (R == 1) {
+      ForEachTurn(row, [&](const Run& run, int left) { load(run), f(run, left); });
+    } else if (const Run run = FirstRun(row); run.j < row.end) {
+      if (first) load(run);
+      f(run, run.Before(row.end));
+    }
+  }
+
+  // The same as ForEachTurn, but as often in every thread of the block, so `left` may be 0.
   template <typename F>
   __device__ __forceinline__ void ForEachTurnInStep(const Segment& segment, F&& f) const {
     Run run = FirstRun(segment);
@@ -91,11 +102,14 @@ class TeamGrid {
   // The team's values, joined by a function that does not mind their order.
   template <typename T, typename F>
   __device__ __forceinline__ T Join(T value, F&& join) const {
-    for (int gap = 1; gap < size() && gap < 32; gap *= 2)
-      value = join(value, FromLane(value, threadIdx.x % 32 ^ gap));
+#pragma unroll
+    for (int gap = 1; gap < 32; gap *= 2) {
+      if (gap < size()) value = join(value, FromLane(value, threadIdx.x % 32 ^ gap));
+    }
     if (size() <= 32) return value;
     const T* warps = ShareWithTeam(value);
     value = warps[0];
+#pragma unroll 1
     for (int w = 1; w < size() / 32; ++w) value = join(value, warps[w]);
     return value;
   }
@@ -124,11 +138,6 @@ class TeamGrid {
   }
 
  private:
-  __device__ __forceinline__ Run FirstRun(const Segment& segment) const {
-    return {segment.b, segment.i, segment.begin + FirstColumnOf<N>(rank(), step_), step_,
-            size_ * N};
-  }
-
   template <typename T>
   __device__ __forceinline__ static T FromLane(const T& value, int lane) {
     auto words = std::bit_cast<std::array<uint32_t, sizeof(T) / 4>>(value);
@@ -152,25 +161,26 @@ class TeamGrid {
   int64_t segments_;
   int64_t length_;
   int64_t teams_;
-  int64_t blocks_;
   int size_ = 1;
   int in_block_;
-  int step_ = 1;
 };
 
 // Sets the elements that lie `left` or more columns on.
 template <typename Value, int R, int N>
 __device__ __forceinline__ void Pad(Value (&values)[R][N], const Run& run, int left, Value padding) {
-  if (run.Offset(R - 1, N - 1) < left) return;
-  ForEachElement(values, [&](Value& x, int r, int n) { x = run.Offset(r, n) < left ? x : padding; });
+#pragma unroll
+  for (int r = 0; r < R; ++r, left -= run.gap) {
+    if (left >= N) continue;
+#pragma unroll
+    for (int n = 0; n < N; ++n) values[r][n] = n < left ? values[r][n] : padding;
+  }
 }
 
-// Calls `f(values[r][n], that of tensor)` for each. Two runs are loaded at a time, to save
-// registers.
+// Calls `f(values[r][n], that of tensor)` for each, half of the runs at a time to save registers.
 template <TypeSet kSet, typename Value, int R, int N, typename F>
-__device__ __forceinline__ void CombineWith(Value (&values)[R][N], const Tensor& tensor, const Run& run,
-                                        F&& f) {
-  constexpr int kPart = std::min(R, 2);
+__device__ __forceinline__ void CombineWith(Value (&values)[R][N], const Tensor& tensor,
+                                            const Run& run, F&& f) {
+  constexpr int kPart = (R + 1) / 2;
 #pragma unroll
   for (int first = 0; first < R; first += kPart) {
     if (first > 0 && run[first].j >= tensor.cols) return;
@@ -178,6 +188,17 @@ __device__ __forceinline__ void CombineWith(Value (&values)[R][N], const Tensor&
     LoadRuns<kSet>(tensor, run[first], others);
     ForEachElement(others, [&](Value other, int r, int n) { f(values[first + r][n], other); });
   }
+}
+
+// Calls `f.template operator()<N, R>()` with the form for passes over the rows of `tensors`: one
+// that keeps a row in registers, if the types and its length allow, and else <kRun, 1>.
+template <int kRun, typename F>
+cudaError_t WithFormForPasses(std::initializer_list<Tensor> tensors, F&& f) {
+  const Tensor& rows = *tensors.begin();
+  if (AreAllIn<kCommonFloats | kBooleans>(tensors) && rows.cols <= TeamGrid<32>::kMostHeld &&
+      !ops::WalksAcrossRows(rows))
+    return WithRunsFor<32>(tensors, f);
+  return f.template operator()<kRun, 1>();
 }
 
 }  // namespace gemmd::kernels

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "gemmd/tensor.h"
-#include "kernels/device/grid.cuh"
+#include "kernels/device/run_grid.cuh"
 
 namespace gemmd::kernels {
 
@@ -61,36 +61,59 @@ struct Move {
   const Word* from = nullptr;
   Word* to = nullptr;
 };
-inline constexpr int kMovesInFlight = 4;
 
-// Makes this thread's share of the moves `move_of(n)` for n below `count`.
-template <typename Word, typename F>
-__device__ __forceinline__ void MoveWords(int64_t count, F&& move_of) {
-  constexpr int64_t kEach = kMovesInFlight * kElementThreads;
-  for (int64_t n = blockIdx.x * kEach + threadIdx.x; n < count; n += gridDim.x * kEach) {
-    Move<Word> moves[kMovesInFlight];
-    Word words[kMovesInFlight] = {};
-#pragma unroll
-    for (int m = 0; m < kMovesInFlight; ++m) {
-      // A thread with too few repeats its first, so that no branch holds up the loads of indices.
-      moves[m] = move_of(n + m * kElementThreads < count ? n + m * kElementThreads : n);
-    }
-#pragma unroll
-    for (int m = 0; m < kMovesInFlight; ++m) {
-      if (moves[m].from) words[m] = *moves[m].from;
-    }
-#pragma unroll
-    for (int m = 0; m < kMovesInFlight; ++m) {
-      if (moves[m].to) *moves[m].to = words[m];
-    }
+template <typename Word>
+inline constexpr int kMovesOf = sizeof(Word) >= 8 ? 4 : 8;
+
+// Gives each thread a few words, which follow the contiguous axis of a layout that counts words.
+template <typename Word>
+class MoveGrid : RunGrid<1, kMovesOf<Word>> {
+  static constexpr int kMoves = kMovesOf<Word>;
+  using Grid = RunGrid<1, kMoves>;
+  friend class Pieces;
+
+ public:
+  explicit MoveGrid(const Layout& layout)
+      : Grid({layout.RunsAlongRows() ? layout : Transposed(layout)}),
+        along_rows_(layout.RunsAlongRows()),
+        length_(along_rows_ ? layout.cols : layout.rows) {}
+
+  template <typename Kernel, typename Op>
+  cudaError_t Launch(Kernel kernel, cudaStream_t stream, const Op& op) const {
+    return Pieces::Launch(*this, Grid::blocks(), Grid::kThreads, kernel, stream, op);
   }
-}
 
-// Launches a kernel that calls MoveWords with this `count`.
-template <typename Kernel, typename... Arguments>
-cudaError_t LaunchMoves(Kernel kernel, int64_t count, cudaStream_t stream,
-                        const Arguments&... arguments) {
-  return LaunchForEach(kernel, CeilDiv(count, kMovesInFlight), stream, arguments...);
-}
+  // Makes this thread's share of the moves `move_of(b, i, j)`.
+  template <typename F>
+  __device__ __forceinline__ void ForEach(F&& move_of) const {
+    // Apart, so that what the moves of one line share is worked out once.
+    if (along_rows_) return Walk(move_of);
+    Walk([&](int64_t b, int64_t j, int64_t i) { return move_of(b, i, j); });
+  }
+
+ private:
+  template <typename F>
+  __device__ __forceinline__ void Walk(F&& move_of) const {
+    Grid::ForEach([&](const Run& run) {
+      if (run.j >= length_) return;
+      Word words[kMoves] = {};
+      Word* targets[kMoves];
+#pragma unroll
+      for (int m = 0; m < kMoves; ++m) {
+        // A thread with too few repeats its first, so that no branch holds up the loads.
+        const Move<Word> move = move_of(run.b, run.i, run[m].j < length_ ? run[m].j : run.j);
+        if (move.from) words[m] = *move.from;
+        targets[m] = run[m].j < length_ ? move.to : nullptr;
+      }
+#pragma unroll
+      for (int m = 0; m < kMoves; ++m) {
+        if (targets[m]) *targets[m] = words[m];
+      }
+    });
+  }
+
+  bool along_rows_;
+  int64_t length_;
+};
 
 }  // namespace gemmd::kernels

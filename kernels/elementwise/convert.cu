@@ -13,78 +13,91 @@ namespace {
 
 using Convert = ops::Convert<Tensor>;
 
-// Floats, and the integers in which bits move unchanged, may be narrow in memory.
+// The common floats, and the integers in which they and bytes move unchanged.
 template <typename Acc>
-constexpr int kRuns = sizeof(Acc) == 4 ? 2 : 1;
+constexpr TypeSet kCommon =
+    std::is_integral_v<Acc> ? TypesWhere([](DataType type) {
+      return type == OpaqueType(BitsOf(type)) && BitsOf(type) >= 8 && BitsOf(type) <= 32;
+    })
+                            : kCommonFloats | TypesWhere(IsFp8);
 
-template <typename Acc, int N = kRunLength<Acc>, int R = kRuns<Acc>>
+template <typename Acc, int N, int R>
 __global__ void __launch_bounds__(RunGrid<N>::kThreads)
     ConvertKernel(const __grid_constant__ Convert op, const RunGrid<N, R> grid) {
+  constexpr TypeSet kTypes = R > 1 ? kCommon<Acc> : ~TypeSet{0};
   AwaitEarlierKernels();
   grid.ForEach([&](const Run& run) {
     Acc values[R][N];
-    LoadRuns(op.input, run, values);
+    LoadRuns<kTypes>(op.input, run, values);
     if (op.conjugate) ForEachElement(values, [](Acc& x, int, int) { x = Conjugate(x); });
-    StoreRuns(op.output, run, values);
+    StoreRuns<kTypes>(op.output, run, values);
   });
 }
 
-template <typename Acc>
-cudaError_t LaunchRuns(const Convert& op, cudaStream_t stream) {
-  const RunGrid<kRunLength<Acc>, kRuns<Acc>> grid(op.output);
-  return LaunchBlocks<Start::kEarly>(ConvertKernel<Acc>, grid.blocks(), grid.kThreads, stream, op,
-                                     grid);
-}
-
-template <typename Acc>
+// A thread's runs lie along a row of the tile. Single elements lie down a column instead, so that
+// neighbouring threads still touch neighbouring addresses.
+template <typename Acc, int N, int R>
 struct Square {
-  static constexpr int kRun = kRunLength<Acc>;
   static constexpr int kSide = sizeof(Acc) == 4 ? 64 : 32;
-  static constexpr int kGap = kSide / kRuns<Acc>;
-  static constexpr int kThreads = kSide * kGap / kRun;
+  static constexpr int kGap = kSide / R;
+  static constexpr int kThreads = kSide * kGap / N;
+
+  __device__ static int line() { return N > 1 ? threadIdx.x / (kGap / N) : threadIdx.x % kSide; }
+  __device__ static int first() {
+    return N > 1 ? threadIdx.x % (kGap / N) * N : threadIdx.x / kSide;
+  }
 };
 
-// `op.input` arrives transposed, so its rows are the output's columns.
-template <typename Acc, typename S = Square<Acc>>
+// Both matrices arrive with the threads' runs along their rows, so the one's rows are the other's
+// columns.
+template <typename Acc, int N, int R, typename S = Square<Acc, N, R>>
 __global__ void __launch_bounds__(S::kThreads)
-    TransposeKernel(const __grid_constant__ Convert op, int64_t blocks, int input_step,
-                    int output_step) {
+    TransposeKernel(const __grid_constant__ Convert op, int64_t blocks) {
+  constexpr TypeSet kTypes = R > 1 ? kCommon<Acc> : ~TypeSet{0};
   __shared__ Acc tile[S::kSide][S::kSide + 1];
-  const int i = threadIdx.x / (S::kGap / S::kRun), lane = threadIdx.x % (S::kGap / S::kRun);
-  const int from = FirstColumnOf<S::kRun>(lane, input_step);
-  const int to = FirstColumnOf<S::kRun>(lane, output_step);
+  const int i = S::line(), j = S::first();
   AwaitEarlierKernels();
   for (int64_t block = blockIdx.x; block < blocks; block += gridDim.x) {
     int64_t b = block;
-    const int64_t first_col = SplitOff(b, CeilDiv(op.output.cols, S::kSide)) * S::kSide;
-    const int64_t first_row = SplitOff(b, CeilDiv(op.output.rows, S::kSide)) * S::kSide;
-    const Run in = {b, first_col + i, first_row + from, input_step, S::kGap};
-    const Run out = {b, first_row + i, first_col + to, output_step, S::kGap};
-    Acc values[kRuns<Acc>][S::kRun];
-    LoadRuns(op.input, in, values);
-    ForEachElement(values, [&](Acc x, int r, int n) { tile[from + in.Offset(r, n)][i] = x; });
+    const int64_t left = SplitOff(b, CeilDiv(op.output.cols, S::kSide)) * S::kSide;
+    const int64_t top = SplitOff(b, CeilDiv(op.output.rows, S::kSide)) * S::kSide;
+    Acc values[R][N];
+    LoadRuns<kTypes>(op.input, Run{b, left + i, top + j, 1, S::kGap}, values);
+    ForEachElement(values, [&](Acc x, int r, int n) { tile[j + r * S::kGap + n][i] = x; });
     __syncthreads();
     ForEachElement(values, [&](Acc& x, int r, int n) {
-      x = tile[i][to + out.Offset(r, n)];
+      x = tile[i][j + r * S::kGap + n];
       if (op.conjugate) x = Conjugate(x);
     });
-    StoreRuns(op.output, out, values);
+    StoreRuns<kTypes>(op.output, Run{b, top + i, left + j, 1, S::kGap}, values);
     __syncthreads();
   }
 }
 
-template <typename Acc>
-cudaError_t LaunchTranspose(Convert op, cudaStream_t stream) {
-  using S = Square<Acc>;
-  op.input = Transposed(op.input);
+template <typename Acc, int N, int R>
+cudaError_t LaunchForm(Convert op, bool turns, cudaStream_t stream) {
+  if (!turns) return RunGrid<N, R>(op.output).Launch(ConvertKernel<Acc, N, R>, stream, op);
+  using S = Square<Acc, N, R>;
+  if (N > 1) op.input = Transposed(op.input);
+  if (N == 1) op.output = Transposed(op.output);
   const Tensor& output = op.output;
   const int64_t blocks =
       output.batch * CeilDiv(output.rows, S::kSide) * CeilDiv(output.cols, S::kSide);
-  constexpr int kLanes = S::kGap / S::kRun;
-  return LaunchBlocks<Start::kEarly>(
-      TransposeKernel<Acc>, blocks, S::kThreads, stream, op, blocks,
-      op.input.quantized() ? 1 : StepFor<S::kRun>(op.input.elements, kLanes),
-      StepFor<S::kRun>(output, kLanes));
+  return LaunchBlocks<Start::kEarly>(TransposeKernel<Acc, N, R>, blocks, S::kThreads, stream, op,
+                                     blocks);
+}
+
+template <typename Acc>
+cudaError_t LaunchIn(const Convert& op, bool turns, cudaStream_t stream) {
+  if constexpr (sizeof(Acc) == 4) {
+    const Tensor& input = op.input.elements;
+    if (!op.input.quantized() && AreAllIn<kCommon<Acc>>({input, op.output})) {
+      return WithRunsFor<16>({turns ? Transposed(input) : input, op.output}, [&]<int N, int R>() {
+        return LaunchForm<Acc, N, R>(op, turns, stream);
+      });
+    }
+  }
+  return LaunchForm<Acc, kRunLength<Acc>, 1>(op, turns, stream);
 }
 
 }  // namespace
@@ -95,14 +108,15 @@ cudaError_t Launch(const Convert& given, cudaStream_t stream) {
   if (!op.output.RunsAlongRows()) op = {Transposed(op.input), Transposed(op.output), op.conjugate};
 
   const Tensor& input = op.input.elements;
-  if (input.row_stride == 1 && input.col_stride > 1 && input.rows >= 8 && input.cols >= 8) {
-    return WithAccumulator(accumulator,
-                           [&]<typename Acc>() { return LaunchTranspose<Acc>(op, stream); });
+  const bool turns =
+      input.row_stride == 1 && input.col_stride > 1 && input.rows >= 8 && input.cols >= 8;
+  if (!turns) {
+    if (const auto result = TryAlignedDequantize(op, stream)) return *result;
+    if (const auto result = TryCopyRows(op, stream)) return *result;
+    if (!op.input.quantized()) op = WithRowsJoined(op.output, op);
   }
-  if (const auto result = TryAlignedDequantize(op, stream)) return *result;
-  if (const auto result = TryCopyRows(op, stream)) return *result;
-  if (!op.input.quantized()) op = WithRowsJoined(op.output, op);
-  return WithAccumulator(accumulator, [&]<typename Acc>() { return LaunchRuns<Acc>(op, stream); });
+  return WithAccumulator(accumulator,
+                         [&]<typename Acc>() { return LaunchIn<Acc>(op, turns, stream); });
 }
 
 }  // namespace gemmd::kernels

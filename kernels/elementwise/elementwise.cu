@@ -11,10 +11,13 @@
 namespace gemmd::kernels {
 namespace {
 
+constexpr TypeSet kCommonTypes = kCommonFloats | kBooleans;
+
 template <typename Acc, int N, int R>
-__global__ void __launch_bounds__(RunGrid<N>::kThreads, R > 1 ? 4 : 1)
+__global__ void __launch_bounds__(RunGrid<N>::kThreads, 4)
     ElementwiseKernel(const __grid_constant__ ops::Elementwise<Tensor> op,
                       const RunGrid<N, R> grid) {
+  constexpr TypeSet kTypes = R > 1 ? kCommonTypes : ~TypeSet{0};
   AwaitEarlierKernels();
   grid.ForEach([&](const Run& run) {
     uint32_t conditions = 0;
@@ -25,14 +28,14 @@ __global__ void __launch_bounds__(RunGrid<N>::kThreads, R > 1 ? 4 : 1)
     }
     Acc x[R][N];
     Acc y[R][N] = {};
-    LoadRuns(op.x, run, x);
-    if (op.y) LoadRuns(op.y, run, y);
+    LoadRuns<kTypes>(op.x, run, x);
+    if (op.y) LoadRuns<kTypes>(op.y, run, y);
     WithEnum<Function::kAdd, kLastFunction>(op.function, [&]<Function kFunction>() {
       ForEachElement(x, [&](Acc& value, int r, int n) {
         value = Apply(kFunction, value, y[r][n], (conditions >> r * N + n & 1) != 0);
       });
     });
-    StoreRuns<kResultTypes<Acc> | kBooleans>(op.output, run, x);
+    StoreRuns<kTypes & (kResultTypes<Acc> | kBooleans)>(op.output, run, x);
   });
 }
 
@@ -96,11 +99,15 @@ cudaError_t Launch(const ops::Elementwise<Tensor>& given, cudaStream_t stream) {
     if (op.output.type == kF16) return LaunchPlain<kF16>(op, stream);
     if (op.output.type == kBF16) return LaunchPlain<kBF16>(op, stream);
   }
+  auto launch = [&]<typename Acc, int N, int R>() {
+    return RunGrid<N, R>(op.output).Launch(ElementwiseKernel<Acc, N, R>, stream, op);
+  };
+  if (op.accumulator == DataType::kF32 && AreAllIn<kCommonTypes>({op.x, op.y, op.output})) {
+    return WithRunsFor<16>({op.x, op.y, op.condition, op.output},
+                           [&]<int N, int R>() { return launch.template operator()<float, N, R>(); });
+  }
   return WithAccumulator(op.accumulator, [&]<typename Acc>() {
-    constexpr int N = kRunLength<Acc>, R = kRunsOf<Acc, 2>;
-    const RunGrid<N, R> grid(op.output);
-    return LaunchBlocks<Start::kEarly>(ElementwiseKernel<Acc, N, R>, grid.blocks(), grid.kThreads,
-                                       stream, op, grid);
+    return launch.template operator()<Acc, kRunLength<Acc>, 1>();
   });
 }
 

@@ -9,6 +9,7 @@ namespace {
 template <typename Acc, int N>
 __global__ void __launch_bounds__(RunGrid<N>::kThreads)
     EpilogueKernel(const __grid_constant__ ops::Epilogue<Tensor> op, const RunGrid<N> grid) {
+  AwaitEarlierKernels();
   grid.ForEach([&](const Run& run) {
     Acc values[N];
     LoadRun(op.product, run, values);
@@ -32,8 +33,7 @@ cudaError_t Launch(const ops::Epilogue<Tensor>& given, cudaStream_t stream) {
   const auto op = AlongRowsOf(given.results.d, given);
   return WithAccumulator(op.arithmetic.accumulator, [&]<typename Acc>() {
     constexpr int N = kRunLength<Acc>;
-    const RunGrid<N> grid(op.results.d);
-    return LaunchBlocks(EpilogueKernel<Acc, N>, grid.blocks(), grid.kThreads, stream, op, grid);
+    return RunGrid<N>(op.results.d).Launch(EpilogueKernel<Acc, N>, stream, op);
   });
 }
 

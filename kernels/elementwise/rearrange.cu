@@ -10,11 +10,9 @@ namespace {
 
 template <typename Word>
 __global__ void __launch_bounds__(kElementThreads)
-    RearrangeKernel(const __grid_constant__ ops::Rearrange<Tensor> op, const Layout walked) {
+    RearrangeKernel(const __grid_constant__ ops::Rearrange<Tensor> op, const MoveGrid<Word> grid) {
   AwaitEarlierKernels();
-  MoveWords<Word>(walked.elements(), [&](int64_t b) {
-    const int64_t j = SplitOff(b, walked.cols);
-    const int64_t i = SplitOff(b, walked.rows);
+  grid.ForEach([&](int64_t b, int64_t i, int64_t j) {
     Word* there =
         static_cast<Word*>(op.packed.data) + b * op.packed.batch_stride + op.layout.Index(i, j);
     if (i >= op.matrix.rows || j >= op.matrix.cols) return Move<Word>{nullptr, there};
@@ -33,7 +31,7 @@ cudaError_t Launch(const ops::Rearrange<Tensor>& given, cudaStream_t stream) {
   }
   const Layout walked = op.Walked();
   return WithWord(BytesOf(op.matrix.type, 1), [&]<typename Word>() {
-    return LaunchMoves(RearrangeKernel<Word>, walked.elements(), stream, op, walked);
+    return MoveGrid<Word>(walked).Launch(RearrangeKernel<Word>, stream, op);
   });
 }
 

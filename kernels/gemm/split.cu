@@ -40,6 +40,7 @@ constexpr int kRun = 8;
 __global__ void __launch_bounds__(RunGrid<kRun>::kThreads)
     SplitKernel(const __grid_constant__ Tensor input, const __grid_constant__ Tensor pieces,
                 uint8_t* marks, bool rows_are_lines, const RunGrid<kRun> grid) {
+  AwaitEarlierKernels();
   grid.ForEach([&](const Run& run) {
     if (run.j >= input.cols) return;
     float rest[kRun];
@@ -208,9 +209,7 @@ cudaError_t Split(const Tensor& operand, void* memory, uint8_t* marks, CUtensorM
   pieces.cols = input.cols;
   if (const cudaError_t error = MapRows(pieces, kPanelLines, map)) return error;
   pieces.batch = 1;
-  const RunGrid<kRun> grid(pieces);
-  return LaunchBlocks(SplitKernel, grid.blocks(), grid.kThreads, stream, input, pieces, marks,
-                      along_k, grid);
+  return RunGrid<kRun>(pieces).Launch(SplitKernel, stream, input, pieces, marks, along_k);
 }
 
 }  // namespace

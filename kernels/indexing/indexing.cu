@@ -11,23 +11,15 @@ namespace {
 using Gather = ops::Gather<Tensor>;
 using Scatter = ops::Scatter<Tensor>;
 
-// `f(b, i, j)` of the element with this number, following the contiguous axis.
-template <typename F>
-__device__ __forceinline__ auto AtElement(const Layout& layout, int64_t b, F&& f) {
-  const bool along_rows = layout.RunsAlongRows();
-  const int64_t inner = SplitOff(b, along_rows ? layout.cols : layout.rows);
-  const int64_t outer = SplitOff(b, along_rows ? layout.rows : layout.cols);
-  return f(b, along_rows ? outer : inner, along_rows ? inner : outer);
-}
-
+// Calls `f(b, i, j)` for this thread's share of the elements, following the contiguous axis.
 template <typename F>
 __device__ __forceinline__ void ForEachElement(const Layout& layout, F&& f) {
-  ForEachNumber(layout.elements(), [&](int64_t n) { AtElement(layout, n, f); });
-}
-
-template <typename Word, typename F>
-__device__ __forceinline__ void MoveElements(const Layout& layout, F&& f) {
-  MoveWords<Word>(layout.elements(), [&](int64_t n) { return AtElement(layout, n, f); });
+  const bool along_rows = layout.RunsAlongRows();
+  ForEachNumber(layout.elements(), [&](int64_t b) {
+    const int64_t inner = SplitOff(b, along_rows ? layout.cols : layout.rows);
+    const int64_t outer = SplitOff(b, along_rows ? layout.rows : layout.cols);
+    f(b, along_rows ? outer : inner, along_rows ? inner : outer);
+  });
 }
 
 __global__ void __launch_bounds__(kElementThreads)
@@ -37,10 +29,10 @@ __global__ void __launch_bounds__(kElementThreads)
 }
 
 template <typename Word>
-__global__ void __launch_bounds__(kElementThreads) GatherKernel(const __grid_constant__ Gather op) {
+__global__ void __launch_bounds__(kElementThreads) GatherKernel(const __grid_constant__ Gather op, const MoveGrid<Word> grid) {
   AwaitEarlierKernels();
   if (IsSet(op.skip)) return;
-  MoveElements<Word>(op.output, [&](int64_t b, int64_t i, int64_t j) {
+  grid.ForEach([&](int64_t b, int64_t i, int64_t j) {
     return Move<Word>{GatheredWord<Word>(op, b, i, j), &WordAt<Word>(op.output, b, i, j)};
   });
 }
@@ -74,10 +66,10 @@ __global__ void __launch_bounds__(kElementThreads)
 
 template <typename Word>
 __global__ void __launch_bounds__(kElementThreads)
-    ScatterKernel(const __grid_constant__ Scatter op) {
+    ScatterKernel(const __grid_constant__ Scatter op, const MoveGrid<Word> grid) {
   AwaitEarlierKernels();
   if (IsSet(op.skip)) return;
-  MoveElements<Word>(op.updates, [&](int64_t b, int64_t i, int64_t j) {
+  grid.ForEach([&](int64_t b, int64_t i, int64_t j) {
     Word* to = &WordAt<Word>(op.output, b, WordAt<int64_t>(op.indices, b, i, j), j);
     return Move<Word>{&WordAt<Word>(op.updates, b, i, j),
                       !op.winners || WinnerOf(op, b, i, j) == i ? to : nullptr};
@@ -100,7 +92,7 @@ cudaError_t Launch(const Gather& given, cudaStream_t stream) {
   if (op.input.quantized())
     return LaunchForEach(GatherValuesKernel, op.output.elements(), stream, op);
   return WithWord(WidenIfWholeRows(op.indices, op.input.elements, op.output), [&]<typename Word>() {
-    return LaunchMoves(GatherKernel<Word>, op.output.elements(), stream, op);
+    return MoveGrid<Word>(op.output).Launch(GatherKernel<Word>, stream, op);
   });
 }
 
@@ -116,7 +108,7 @@ cudaError_t Launch(const Scatter& given, cudaStream_t stream) {
     }
   }
   return WithWord(WidenIfWholeRows(op.indices, op.updates, op.output), [&]<typename Word>() {
-    return LaunchMoves(ScatterKernel<Word>, op.updates.elements(), stream, op);
+    return MoveGrid<Word>(op.updates).Launch(ScatterKernel<Word>, stream, op);
   });
 }
 

@@ -11,6 +11,7 @@ namespace {
 template <typename Acc, int N>
 __global__ void __launch_bounds__(RunGrid<N>::kThreads)
     CombineKernel(const __grid_constant__ ops::Combine<Tensor> op, const RunGrid<N> grid) {
+  AwaitEarlierKernels();
   if (IsSet(op.skip)) return;
   grid.ForEach([&](const Run& run) {
     Acc sums[N] = {};
@@ -29,8 +30,7 @@ __global__ void __launch_bounds__(RunGrid<N>::kThreads)
 cudaError_t Launch(const ops::Combine<Tensor>& op, cudaStream_t stream) {
   return WithAccumulator(op.accumulator, [&]<typename Acc>() {
     constexpr int N = kRunLength<Acc>;
-    const RunGrid<N> grid(op.output);
-    return LaunchBlocks(CombineKernel<Acc, N>, grid.blocks(), grid.kThreads, stream, op, grid);
+    return RunGrid<N>(op.output).Launch(CombineKernel<Acc, N>, stream, op);
   });
 }
 

@@ -9,54 +9,48 @@
 namespace gemmd::kernels {
 namespace {
 
-constexpr int kRun = 8;
-constexpr int kRuns = 4;
-constexpr TypeSet kTypes =
-    TypesWhere([](DataType type) { return IsWideFloat(type) && type != DataType::kF64; });
-
 using AddRmsNorm = ops::AddRmsNorm<Tensor>;
-using Grid = TeamGrid<kRun, kRuns>;
 
-__device__ __forceinline__ void LoadSum(const AddRmsNorm& op, const Run& run,
-                                        float (&sum)[kRuns][kRun]) {
-  LoadRuns<kTypes>(op.x, run, sum);
-  if (!op.residual) return;
-  CombineWith<kTypes>(sum, op.residual, run, [](float& x, float residual) { x += residual; });
-  WithType<kTypes>(op.x.type, [&]<DataType kType>() {
-    ForEachElement(sum, [](float& x, int, int) { x = RoundedTo(kType, x); });
-  });
-}
-
-__global__ void __maxnreg__(80)
-    AddRmsNormKernel(const __grid_constant__ AddRmsNorm op, const Grid grid) {
+template <int N, int R>
+__global__ void __launch_bounds__(TeamGrid<N>::kMostThreads)
+    AddRmsNormKernel(const __grid_constant__ AddRmsNorm op, const TeamGrid<N, R> grid) {
   AwaitEarlierKernels();
-  grid.ForEach([&](const Segment& segment) {
-    float values[kRuns][kRun];
-    // A thread may have a whole long row to itself, so its turns are added up in F64.
-    double squares = 0;
-    grid.ForEachTurn(segment, [&](const Run& run, int) {
-      LoadSum(op, run, values);
+  const Segment segment = grid.segment();
+    float sums[R][N];
+    auto load = [&](const Run& run) {
+      LoadRuns<kCommonFloats>(op.x, run, sums);
+      if (!op.residual) return;
+      CombineWith<kCommonFloats>(sums, op.residual, run, [](float& x, float y) { x += y; });
+      WithType<kCommonFloats>(op.x.type, [&]<DataType kType>() {
+        ForEachElement(sums, [](float& x, int, int) { x = RoundedTo(kType, x); });
+      });
+    };
+    // A thread may have a whole long row to itself, and its turns are then added up in F64.
+    std::conditional_t<R == 1, double, float> squares = 0;
+    grid.Pass(segment, /*first=*/true, load, [&](const Run&, int) {
       float part = 0;
-      ForEachElement(values, [&](float x, int, int) { part += x * x; });
+      ForEachElement(sums, [&](float x, int, int) { part += x * x; });
       squares += part;
     });
     const float total = grid.Join(static_cast<float>(squares), std::plus());
     const float inverse_rms = 1 / sqrtf(total / op.x.cols + op.epsilon);
 
-    grid.ForEachTurn(segment, [&](const Run& run, int) {
-      if (!grid.holds()) LoadSum(op, run, values);
-      if (op.sum) StoreRuns<kTypes>(op.sum, run, values);
-      ForEachElement(values, [&](float& x, int, int) { x *= inverse_rms; });
-      if (op.weight) CombineWith<kTypes>(values, op.weight, run, [](float& x, float w) { x *= w; });
-      StoreRuns<kTypes>(op.output, run, values);
+    grid.Pass(segment, /*first=*/false, load, [&](const Run& run, int) {
+      if (op.sum) StoreRuns<kCommonFloats>(op.sum, run, sums);
+      ForEachElement(sums, [&](float& x, int, int) { x *= inverse_rms; });
+      if (op.weight)
+        CombineWith<kCommonFloats>(sums, op.weight, run, [](float& x, float w) { x *= w; });
+      StoreRuns<kCommonFloats>(op.output, run, sums);
     });
-  });
 }
 
 }  // namespace
 
 cudaError_t Launch(const AddRmsNorm& op, cudaStream_t stream) {
-  return Grid(op.x, 1, /*turns=*/1).Launch(AddRmsNormKernel, op, stream);
+  return WithFormForPasses<8>({op.x, op.residual, op.weight, op.output, op.sum}, [&]<int N, int R>() {
+    return TeamGrid<N, R>(op.x, 1, /*turns=*/R > 1 ? 1 : 2)
+        .Launch(AddRmsNormKernel<N, R>, stream, op);
+  });
 }
 
 }  // namespace gemmd::kernels

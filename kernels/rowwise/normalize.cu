@@ -17,93 +17,88 @@ using Normalize = ops::Normalize<Tensor>;
 template <typename Real>
 constexpr Real kHidden = -std::numeric_limits<Real>::infinity();
 
-template <typename Real, int R, int N>
+template <TypeSet kTypes, typename Real, int R, int N>
 __device__ __forceinline__ void LoadVisible(const Normalize& op, const Run& run, Real (&x)[R][N]) {
-  LoadRuns<kWideFloats>(op.input, run, x);
+  LoadRuns<kTypes>(op.input, run, x);
   const ops::Visibility<Tensor>& visibility = op.visibility;
-  if (!visibility.attends) return;
-  if (visibility.mask) {
+  if (visibility.attends && visibility.mask) {
     Run in_mask = run;
     in_mask.b = visibility.MaskMember(run.b);
-    CombineWith<kWideFloats | kBooleans>(x, visibility.mask, in_mask, [&](Real& score, Real mask) {
+    CombineWith<kTypes | kBooleans>(x, visibility.mask, in_mask, [&](Real& score, Real mask) {
       score = Masked(score, visibility.mask.type, mask);
     });
   }
-  Pad(x, run, run.Before(visibility.Reach(run.i, op.input.cols)), Real{kHidden<Real>});
+  const int64_t reach = visibility.attends ? visibility.Reach(run.i, op.input.cols) : op.input.cols;
+  Pad(x, run, run.Before(reach), Real{kHidden<Real>});
 }
 
-template <typename Real, bool kLayer, int N, int R>
-__global__ void __maxnreg__(80)
+template <typename Real, Normalization kKind, int N, int R>
+__global__ void __launch_bounds__(TeamGrid<N>::kMostThreads)
     NormalizeKernel(const __grid_constant__ Normalize op, const TeamGrid<N, R> grid) {
-  enum { kCentre, kSpread, kWrite };
+  constexpr TypeSet kTypes = R > 1 ? kCommonFloats : kWideFloats;
+  constexpr bool kLayer = kKind == Normalization::kLayer;
+  // A softmax that holds its row keeps the terms in place of the elements.
+  constexpr bool kKeepsTerms = R > 1 && kKind == Normalization::kSoftmax;
+  // A thread may have a whole long row to itself, and its turns are then added up in F64.
+  using Total = std::conditional_t<R == 1, double, Real>;
   AwaitEarlierKernels();
-  grid.ForEach([&](const Segment& segment) {
-    Normalizer<Real> row = {kLayer ? Normalization::kLayer : op.normalization};
-    if (!kLayer && row.centres_on_mean()) __builtin_unreachable();
+  const Segment segment = grid.segment();
+    Normalizer<Real> row = {kKind};
     Real x[R][N];
-    // Not unrolled, so that the loads appear once.
-#pragma unroll 1
-    for (int pass = kCentre; pass <= kWrite; ++pass) {
-      const bool adds = kLayer || pass != kCentre;
-      auto join = [adds](double a, double b) { return adds ? a + b : std::fmax(a, b); };
-      // A thread may have a whole long row to itself, so its turns are added up in F64.
-      double joined = adds ? 0 : kHidden<double>;
-      grid.ForEachTurn(segment, [&](const Run& run, int left) {
-        const bool loads = pass == kCentre || !grid.holds();
-        if (loads) LoadVisible(op, run, x);
-        if (pass != kWrite) Pad(x, run, left, kLayer ? row.centre : Real{kHidden<Real>});
-        // A softmax keeps its terms in place of its elements.
-        const bool keeps_terms = row.kind == Normalization::kSoftmax;
-        Real part = adds ? 0 : kHidden<Real>;
-        if (pass == kCentre) {
-          ForEachElement(x, [&](Real e, int, int) { part = kLayer ? part + e : std::fmax(part, e); });
-        } else if (pass == kSpread || (keeps_terms && loads)) {
-#pragma unroll
-          for (int r = 0; r < R; ++r) {
-            if (run.Offset(r, 0) >= left) continue;
-#pragma unroll
-            for (Real& e : x[r]) {
-              const Real term = row.Term(e);
-              part += term;
-              if (keeps_terms) e = term;
-            }
-          }
-        }
-        joined = join(joined, part);
-        if (pass != kWrite) return;
+    auto load = [&](const Run& run) {
+      kLayer ? LoadRuns<kTypes>(op.input, run, x) : LoadVisible<kTypes>(op, run, x);
+    };
+    auto add = [](auto a, auto b) { return a + b; };
+    auto centre_of = [](auto a, auto b) { return kLayer ? a + b : std::fmax(a, b); };
 
-        if (keeps_terms) {
-          ForEachElement(x, [&](Real& e, int, int) { e *= row.spread; });
-        } else {
-          if (!kLayer && row.kind != Normalization::kLogSoftmax) __builtin_unreachable();
-          ForEachElement(x, [&](Real& e, int, int) { e = row.Result(e); });
-        }
-        if (op.weight) CombineWith<kWideFloats>(x, op.weight, run, [](Real& e, Real w) { e *= w; });
-        if (op.bias) CombineWith<kWideFloats>(x, op.bias, run, [](Real& e, Real b) { e += b; });
-        StoreRuns<kWideFloats>(op.output, run, x);
+    constexpr Real kNothing = kLayer ? 0 : kHidden<Real>;
+    Total centre = kNothing;
+    grid.Pass(segment, /*first=*/true, load, [&](const Run&, int) {
+      Real part = kNothing;
+      ForEachElement(x, [&](Real e, int, int) { part = centre_of(part, e); });
+      centre = centre_of(centre, Total{part});
+    });
+    centre = grid.Join(centre, centre_of);
+    row.SetCentre(op, kLayer ? centre / op.input.cols : centre);
+
+    Total terms = 0;
+    grid.Pass(segment, /*first=*/false, load, [&](const Run& run, int left) {
+      if (kLayer) Pad(x, run, left, row.centre);
+      Real part = 0;
+      ForEachElement(x, [&](Real& e, int, int) {
+        const Real term = row.Term(e);
+        part += term;
+        if (kKeepsTerms) e = term;
       });
-      if (pass == kWrite) break;
-      joined = grid.Join(joined, join);
-      if (pass == kCentre) row.SetCentre(op, kLayer ? joined / op.input.cols : joined);
-      if (pass == kSpread) row.SetSpread(op, joined);
-    }
-  });
+      terms += part;
+    });
+    row.SetSpread(op, grid.Join(terms, add));
+
+    grid.Pass(segment, /*first=*/false, load, [&](const Run& run, int) {
+      ForEachElement(x, [&](Real& e, int, int) { e = kKeepsTerms ? e * row.spread : row.Result(e); });
+      if (op.weight) CombineWith<kTypes>(x, op.weight, run, [](Real& e, Real w) { e *= w; });
+      if (op.bias) CombineWith<kTypes>(x, op.bias, run, [](Real& e, Real b) { e += b; });
+      StoreRuns<kTypes>(op.output, run, x);
+    });
 }
 
-template <typename Real>
-cudaError_t LaunchIn(const Normalize& op, cudaStream_t stream) {
-  constexpr int N = kRunLength<Real>, R = kRunsOf<Real, 4>;
-  return TeamGrid<N, R>(op.input, 1, /*turns=*/1)
-      .Launch(op.normalization == Normalization::kLayer ? NormalizeKernel<Real, true, N, R>
-                                                        : NormalizeKernel<Real, false, N, R>,
-              op, stream);
+template <typename Real, int N, int R>
+cudaError_t LaunchForm(const Normalize& op, cudaStream_t stream) {
+  using enum Normalization;
+  const auto kernel = op.normalization == kLayer     ? NormalizeKernel<Real, kLayer, N, R>
+                      : op.normalization == kSoftmax ? NormalizeKernel<Real, kSoftmax, N, R>
+                                                     : NormalizeKernel<Real, kLogSoftmax, N, R>;
+  return TeamGrid<N, R>(op.input, 1, /*turns=*/R > 1 ? 1 : 2).Launch(kernel, stream, op);
 }
 
 }  // namespace
 
 cudaError_t Launch(const Normalize& op, cudaStream_t stream) {
-  return op.accumulator == DataType::kF64 ? LaunchIn<double>(op, stream)
-                                          : LaunchIn<float>(op, stream);
+  if (op.accumulator == DataType::kF64)
+    return LaunchForm<double, kRunLength<double>, 1>(op, stream);
+  return WithFormForPasses<kRunLength<float>>(
+      {op.input, op.output, op.weight, op.bias, op.visibility.mask},
+      [&]<int N, int R>() { return LaunchForm<float, N, R>(op, stream); });
 }
 
 }  // namespace gemmd::kernels

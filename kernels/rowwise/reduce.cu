@@ -38,15 +38,15 @@ __device__ __forceinline__ void JoinTurn(Partial<Acc>& result, Value (&values)[R
 }
 
 // Elements are loaded as `Value`, which holds them exactly.
-template <typename Acc, typename Value, int N = kRun<Acc>, int R = kRunsOf<Value, 4>>
-__global__ void __maxnreg__(80)
+template <typename Acc, typename Value, int N, int R>
+__global__ void __launch_bounds__(TeamGrid<N>::kMostThreads)
     ReduceKernel(const __grid_constant__ ops::Reduce<Tensor> op, const TeamGrid<N, R> grid) {
   AwaitEarlierKernels();
-  grid.ForEach([&](const Segment& segment) {
+  const Segment segment = grid.segment();
     auto result = Partial<Acc>::OfNothing(op.reduction);
     grid.ForEachTurn(segment, [&](const Run& run, int left) {
       Value values[R][N];
-      LoadRuns(op.input, run, values);
+      LoadRuns<kCommonFloats>(op.input, run, values);
       WithEnum<Reduction::kSum, Reduction::kAll>(op.reduction, [&]<Reduction kReduction>() {
         JoinTurn<kReduction>(result, values, run, left);
       });
@@ -56,22 +56,19 @@ __global__ void __maxnreg__(80)
     });
     if (segment.real && grid.rank() == 0)
       StoreReduced(op, segment.b, segment.i, segment.number, result);
-  });
 }
 
-template <typename Acc, typename Value = Acc>
+template <typename Acc, typename Value, int N, int R>
 cudaError_t LaunchReduce(const ops::Reduce<Tensor>& op, cudaStream_t stream) {
-  constexpr int R = kRunsOf<Value, 4>;
-  return TeamGrid<kRun<Acc>, R>(op.input.elements, op.segments(), /*turns=*/16 / R,
-                                /*may_interleave=*/!op.input.quantized())
-      .Launch(ReduceKernel<Acc, Value>, op, stream);
+  return TeamGrid<N, R>(op.input.elements, op.segments(), /*turns=*/4)
+      .Launch(ReduceKernel<Acc, Value, N, R>, stream, op);
 }
 
 template <typename Acc, int N = kRun<Acc>>
 __global__ void __launch_bounds__(TeamGrid<N>::kMostThreads)
     RunningSumKernel(const __grid_constant__ ops::RunningSum<Tensor> op, const TeamGrid<N> grid) {
   AwaitEarlierKernels();
-  grid.ForEach([&](const Segment& segment) {
+  const Segment segment = grid.segment();
     Acc carry = {};
     if (segment.real && segment.number > 0)
       carry = Load<Acc>(op.ends, segment.b, segment.i, segment.number - 1);
@@ -88,24 +85,25 @@ __global__ void __launch_bounds__(TeamGrid<N>::kMostThreads)
       for (int n = 0; n < N; ++n) values[n] = before + values[n];
       if (left > 0) StoreRun<kResultTypes<Acc>>(op.output, run, values);
     });
-  });
 }
 
 }  // namespace
 
 cudaError_t Launch(const ops::Reduce<Tensor>& op, cudaStream_t stream) {
-  const DataType type = op.input.elements.type;
-  if (op.accumulator == DataType::kF64 && (BitsOf(type) < 32 || type == DataType::kF32))
-    return LaunchReduce<double, float>(op, stream);
-  return WithWideAccumulator(op.accumulator,
-                             [&]<typename Acc>() { return LaunchReduce<Acc>(op, stream); });
+  if (op.accumulator == DataType::kF64 && AreAllIn<kCommonFloats>({op.input.elements})) {
+    return WithRunsFor<32>({op.input.elements}, [&]<int N, int R>() {
+      return LaunchReduce<double, float, N, R>(op, stream);
+    });
+  }
+  return WithWideAccumulator(op.accumulator, [&]<typename Acc>() {
+    return LaunchReduce<Acc, Acc, kRun<Acc>, 1>(op, stream);
+  });
 }
 
 cudaError_t Launch(const ops::RunningSum<Tensor>& op, cudaStream_t stream) {
   return WithWideAccumulator(op.accumulator, [&]<typename Acc>() {
-    return TeamGrid<kRun<Acc>>(op.input.elements, op.segments(), /*turns=*/16,
-                               /*may_interleave=*/false)
-        .Launch(RunningSumKernel<Acc>, op, stream);
+    return TeamGrid<kRun<Acc>>(op.input.elements, op.segments(), /*turns=*/2)
+        .Launch(RunningSumKernel<Acc>, stream, op);
   });
 }
 

@@ -7,7 +7,7 @@
 
 #include "common/ops/selection.h"
 #include "gemmd/kernels/matrix_ops.h"
-#include "kernels/device/teams.cuh"
+#include "kernels/device/many_runs.cuh"
 
 namespace gemmd::kernels {
 namespace {
@@ -124,20 +124,14 @@ class Candidates {
   Shared& shared_;
 };
 
-template <typename Number>
-struct Turn {
-  static constexpr int kRun = 4;
-  static constexpr int kRuns = sizeof(Number) == 8 ? 4 : 1;
-  static constexpr int kLength = kThreads * kRuns * kRun;
-};
-
 template <typename Acc, int R, int N>
 __device__ __forceinline__ void LoadScores(const TopK& op, const Run& run, Acc (&scores)[R][N]) {
-  LoadRuns<std::is_integral_v<Acc> ? ~TypeSet{0} : kWideFloats>(op.input, run, scores);
+  constexpr TypeSet kTypes = R > 1 ? kCommonFloats : ~TypeSet{0};
+  LoadRuns<kTypes>(op.input, run, scores);
   if constexpr (!std::is_integral_v<Acc>) {
     if (op.scale) {
       Acc scales[R][N];
-      LoadRuns(op.scale, run, scales);
+      LoadRuns<kTypes>(op.scale, run, scales);
       ForEachElement(scores, [&](Acc& x, int r, int n) { x *= scales[r][n]; });
     }
     if (op.mask) {
@@ -149,10 +143,10 @@ __device__ __forceinline__ void LoadScores(const TopK& op, const Run& run, Acc (
   }
 }
 
-template <typename Acc, typename Number>
+template <typename Acc, typename Number, int N, int R>
 __global__ void __launch_bounds__(kThreads, 4)
     TopKKernel(const __grid_constant__ TopK op, int64_t blocks, int sorted) {
-  using T = Turn<Number>;
+  constexpr int kTurn = kThreads * R * N;
   using List = Candidates<Number>;
   extern __shared__ uint4 memory[];
   __shared__ typename List::Shared shared;
@@ -166,13 +160,13 @@ __global__ void __launch_bounds__(kThreads, 4)
     const int64_t i = SplitOff(b, op.input.rows);
     const int64_t begin = segment * length;
     const int64_t end = segment == op.segments - 1 ? op.input.cols : begin + length;
-    const int64_t start = begin / T::kRun * T::kRun;
+    const int64_t start = begin / N * N;
     List candidates(reinterpret_cast<Number*>(memory), shared);
 
     Number bar = 0;
-    for (int64_t first = start; first < end; first += T::kLength) {
-      const Run run = {b, i, first + threadIdx.x * T::kRun, 1, kThreads * T::kRun};
-      Acc scores[T::kRuns][T::kRun];
+    for (int64_t first = start; first < end; first += kTurn) {
+      const Run run = {b, i, first + threadIdx.x * N, 1, kThreads * N};
+      Acc scores[R][N];
       LoadScores(op, run, scores);
       const auto column = static_cast<typename List::Half>(run.j - start);
       auto number_of = [&](int r, int n) {
@@ -180,22 +174,22 @@ __global__ void __launch_bounds__(kThreads, 4)
       };
       uint32_t hits = 0;
       ForEachElement(scores, [&](Acc, int r, int n) {
-        hits |= (number_of(r, n) >= bar) << r * T::kRun + n;
+        hits |= (number_of(r, n) >= bar) << r * N + n;
       });
-      if (first < begin || first + T::kLength > end) {
+      if (first < begin || first + kTurn > end) {
         ForEachElement(scores, [&](Acc, int r, int n) {
           const int64_t j = run.j + run.Offset(r, n);
-          hits &= ~((j < begin || j >= end) << r * T::kRun + n);
+          hits &= ~((j < begin || j >= end) << r * N + n);
         });
       }
       int place = 0;
       if (hits != 0) {
         place = candidates.Reserve(__popc(hits));
         ForEachElement(scores, [&](Acc, int r, int n) {
-          if (hits >> r * T::kRun + n & 1) candidates[place++] = number_of(r, n);
+          if (hits >> r * N + n & 1) candidates[place++] = number_of(r, n);
         });
       }
-      const bool last = first + T::kLength >= end;
+      const bool last = first + kTurn >= end;
       if (__syncthreads_or(place > CrowdOf(k)) || last)
         bar = std::max(bar, candidates.Cut(k, last ? sorted : k + k / 8 + 16));
     }
@@ -215,28 +209,30 @@ __global__ void __launch_bounds__(kThreads, 4)
   }
 }
 
-template <typename Acc, typename Number>
+template <typename Acc, typename Number, int N, int R>
 cudaError_t LaunchWith(const TopK& op, cudaStream_t stream) {
   const int64_t blocks = op.input.batch * op.input.rows * op.segments;
   const int k = op.k();
-  auto bytes = [](int k) { return (CrowdOf(k) + Turn<Number>::kLength) * sizeof(Number); };
+  auto bytes = [](int k) { return (CrowdOf(k) + kThreads * R * N) * sizeof(Number); };
   // A large request for shared memory must always be the same.
   const int shared_bytes = bytes(bytes(k) > 46 << 10 ? ops::kMaxTopK : k);
   const int sorted = std::bit_ceil<unsigned>(std::max<int64_t>(k, std::min<int64_t>(op.input.cols, 64)));
-  return LaunchWithSharedMemory<Start::kEarly>(TopKKernel<Acc, Number>, blocks, kThreads,
+  return LaunchWithSharedMemory<Start::kEarly>(TopKKernel<Acc, Number, N, R>, blocks, kThreads,
                                                shared_bytes, stream, op, blocks, sorted);
 }
 
 }  // namespace
 
 cudaError_t Launch(const TopK& op, cudaStream_t stream) {
+  // A column takes half of a candidate's bits. The last segment also has the remainder.
+  if (AreAllIn<kCommonFloats>({op.input, op.scale}) &&
+      op.input.cols / op.segments + op.segments < int64_t{1} << 31) {
+    return WithRunsFor<16, 4>({op.input, op.scale, op.mask}, [&]<int N, int R>() {
+      return LaunchWith<float, uint64_t, N, R>(op, stream);
+    });
+  }
   return WithScoreType(op.input.type, [&]<typename Acc>() {
-    if constexpr (sizeof(Acc) == 4) {
-      // The last segment also has the remainder.
-      if (op.input.cols / op.segments + op.segments < int64_t{1} << 31)
-        return LaunchWith<Acc, uint64_t>(op, stream);
-    }
-    return LaunchWith<Acc, unsigned __int128>(op, stream);
+    return LaunchWith<Acc, unsigned __int128, 4, 1>(op, stream);
   });
 }
 

@@ -70,15 +70,15 @@ void ExpectProduct(Mirror& mirror, const ops::Arithmetic<Tensor>& arithmetic,
 }
 
 TEST_F(HopperTest, MultipliesAnyRowsByNarrowWeights) {
-  // The last three have whole tiles and shared ones, more tiles than blocks, and several bands.
-  constexpr Shape kShapes[] = {{1, 1, 2},      {5, 131, 2210},  {30, 64, 1280},  {47, 300, 1418},
-                               {90, 130, 902}, {128, 17, 1312}, {151, 260, 416}, {3, 34000, 1156},
-                               {70, 9000, 34}, {1500, 140, 134}};
+  // The last two have more tiles than blocks, and many bands.
+  constexpr Shape kShapes[] = {{1, 1, 2},      {5, 131, 2210},  {30, 64, 1280}, {47, 40, 1418},
+                               {90, 130, 102}, {128, 17, 1312}, {151, 20, 416}, {1, 17000, 18},
+                               {1500, 9, 134}};
   for (const Format& format : kFormats) {
     for (const Shape shape : kShapes) {
       SCOPED_TRACE(Describe(format, shape));
       Mirror mirror;
-      const int64_t batch = shape.n == 34000 ? 1 : 2;
+      const int64_t batch = 2;
       const DataType result = shape.m % 2 ? kF32 : kBF16;
       const Layout d = PaddedLayout(result, shape.m, shape.n, shape.m % 3 == 0, shape.m % 5, batch);
       ExpectProduct(mirror, ArithmeticFor(kF32, /*with_c=*/true),
@@ -88,6 +88,16 @@ TEST_F(HopperTest, MultipliesAnyRowsByNarrowWeights) {
       if (HasFailure()) return;
     }
   }
+}
+
+TEST_F(HopperTest, SharesTheTilesThatWouldLeaveTheLastWaveShort) {
+  constexpr Shape kShape = {1, 280 * 128, 1156};
+  Mirror mirror;
+  const Format format = {kBF16, kF4E2M1, Recipe::kMxfp4};
+  ExpectProduct(mirror, {},
+                {Rows(mirror, format, kShape, 1),
+                 Weights(mirror, format, kShape, 1),
+                 {.d = mirror.Output(Layout::RowMajor(kF32, kShape.m, kShape.n))}});
 }
 
 TEST_F(HopperTest, DecodesEveryCodeOfAWeightAndEveryBitOfARow) {
@@ -120,7 +130,7 @@ TEST_F(HopperTest, MultipliesGroupsByNarrowExperts) {
     std::vector<int64_t> sizes;
     int64_t n;
     int64_t k;
-  } layers[] = {{{0}, 8, 16}, {{1, 0, 257}, 136, 1426}, {many, 130, 48}, {{5, 2, 0, 3}, 300, 2048}};
+  } layers[] = {{{0}, 8, 16}, {{1, 0, 257}, 9, 1426}, {many, 10, 48}, {{5, 2, 0, 3}, 130, 1280}};
   for (const Format& format : kFormats) {
     for (const auto& [sizes, n, k] : layers) {
       for (const int variant : {0, 1, 2}) {

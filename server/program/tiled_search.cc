@@ -19,20 +19,29 @@ constexpr size_t kMostAdjustments = 4;
 
 // So many tiles' candidates are merged at once.
 constexpr int64_t kMostLists = 16;
+constexpr int64_t kLeastOddTable = 1 << 19;
 
 struct Tiling {
   SearchTile tile;
   int64_t most_tiles;
 
-  // At least kMaxTopK, and a whole number of every recipe's blocks. The last tile takes the rest.
-  int64_t WidthFor(const Product& product) const {
+  // The columns of each tile: at least kMaxTopK, from a multiple of it and so of every recipe's
+  // blocks. An odd end would slow a large product, so it is a small tile of its own.
+  std::vector<Range> TilesOf(const Product& product) const {
+    const int64_t n = product.n();
     const int64_t most =
         std::min(tile.scores / product.m(), tile.table_elements / std::max<int64_t>(product.k(), 1)) /
         product.batch();
-    const int64_t tiles = CeilDiv(product.n(), std::max<int64_t>(most, ops::kMaxTopK));
-    return std::max(product.n() / tiles / ops::kMaxTopK,
-                    CeilDiv(product.n(), most_tiles * ops::kMaxTopK)) *
-           ops::kMaxTopK;
+    const bool odd = n % 8 != 0 && n >= kLeastOddTable;
+    const int64_t units = n / ops::kMaxTopK - (odd ? 1 : 0);
+    const int64_t count =
+        std::min(CeilDiv(units, std::max<int64_t>(most / ops::kMaxTopK, 1)), most_tiles);
+    std::vector<Range> tiles;
+    for (int64_t i = 0, first = 0; i < count + (odd ? 1 : 0); ++i) {
+      const int64_t width = (units / count + (i < units % count ? 1 : 0)) * ops::kMaxTopK;
+      first += tiles.emplace_back(first, i == count - (odd ? 0 : 1) ? n - first : width).count;
+    }
+    return tiles;
   }
 };
 
@@ -43,6 +52,7 @@ struct Chain {
   Product product;  // Turned to match the rest.
   std::vector<Elementwise> adjustments;
   TopK* search = nullptr;
+  std::vector<Range> tiles;
 };
 
 // How the steps of a program use its temporaries.
@@ -62,15 +72,16 @@ std::optional<Chain> ChainAt(std::span<const Step> steps, const Uses& uses, cons
   if (gemm == nullptr || gemm->products.size() != 1) return std::nullopt;
   for (const Product& product : {gemm->products[0], gemm->products[0].Transposed()}) {
     const bool sliceable = !product.b.swizzled || product.b.columnwise;
-    if (!sliceable || product.results.pre_activation ||
-        product.n() < 2 * tiling.WidthFor(product)) {
-      continue;
-    }
+    if (!sliceable || product.results.pre_activation) continue;
     Chain chain = {gemm->arithmetic, product};
     View last = product.results.d;
     for (size_t i = 1; uses.PassedOn(last); ++i) {
       chain.search = uses.searches[last.slot];
-      if (chain.search != nullptr && SameElements(last, chain.search->input)) return chain;
+      if (chain.search != nullptr && SameElements(last, chain.search->input)) {
+        chain.tiles = tiling.TilesOf(product);
+        if (chain.tiles.size() > 1) return chain;
+        break;
+      }
       const auto* next = i < steps.size() ? std::get_if<Elementwise>(&steps[i].op) : nullptr;
       if (next == nullptr || i > kMostAdjustments ||
           !(SameElements(last, next->x) || SameElements(last, next->y) ||
@@ -109,12 +120,10 @@ View AppendScores(const Chain& chain, Range cols, int origin, Dataflow& flow,
 }
 
 // Appends the tiles to `steps`, and points the search at the candidates that they leave.
-void AppendTiles(const Chain& chain, const Tiling& tiling, int origin, Dataflow& flow,
+void AppendTiles(const Chain& chain, int origin, Dataflow& flow,
                  std::vector<Step>& steps) {
   const Product& whole = chain.product;
   TopK& search = *chain.search;
-  const int64_t width = tiling.WidthFor(whole);
-  const int64_t tiles = whole.n() / width;
   const int64_t k = search.k();
   const Range rows = {0, whole.m()};
   auto temporary = [&](DataType type, int64_t cols) {
@@ -127,7 +136,7 @@ void AppendTiles(const Chain& chain, const Tiling& tiling, int origin, Dataflow&
     View scores;
     View indices;
   };
-  const int64_t room = std::min(tiles, kMostLists);
+  const int64_t room = std::min(std::ssize(chain.tiles), kMostLists);
   auto candidates = [&] {
     return Candidates{temporary(search.input.type, room * k), temporary(DataType::kI64, room * k)};
   };
@@ -139,13 +148,12 @@ void AppendTiles(const Chain& chain, const Tiling& tiling, int origin, Dataflow&
     steps.push_back({op, origin});
   };
 
-  for (int64_t tile = 0; tile < tiles; ++tile) {
+  for (const Range cols : chain.tiles) {
     if (lists == room) {
       const Candidates full = std::exchange(all, candidates());
       lists = 0;
       append({.input = full.scores, .labels = full.indices});
     }
-    const Range cols = {tile * width, tile == tiles - 1 ? whole.n() - tile * width : width};
     append({.input = AppendScores(chain, cols, origin, flow, steps), .first_index = cols.first});
   }
   search.input = Slice(all.scores, rows, {0, lists * k});
@@ -215,7 +223,7 @@ void TileSearches(Dataflow& flow, SearchTile tile) {
   std::vector<Step> steps;
   for (size_t i = 0; i < flow.steps.size(); ++i) {
     if (const auto chain = ChainAt(std::span(flow.steps).subspan(i), uses, tiling)) {
-      AppendTiles(*chain, tiling, flow.steps[i].origin, flow, steps);
+      AppendTiles(*chain, flow.steps[i].origin, flow, steps);
       i += chain->adjustments.size();
     } else {
       steps.push_back(std::move(flow.steps[i]));
