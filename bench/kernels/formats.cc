@@ -93,8 +93,8 @@ void MeasureByRows(const Reporter& reporter) {
       Problem problem = ProblemOf(kBF16, kBF16, rows, 14336, 4096);
       problem.b_recipe = recipe;
       const Pair time = Measure(problem).microseconds;
-      reporter.LowerIsBetter({absl::StrFormat("%s, %d rows", NameOf(kBF16, recipe), rows), kBaseline,
-                              time.ours, time.baseline, "us", 0});
+      reporter.LowerIsBetter({absl::StrFormat("%s, %d rows", NameOf(kBF16, recipe), rows),
+                              kBaseline, time.ours, time.baseline, "us", 0});
     }
   }
 }

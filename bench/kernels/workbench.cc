@@ -39,7 +39,8 @@ double ToleranceOf(const server::Product& product) {
   const DataType result = product.results.d.type;
   if (IsInteger(result)) return 0;
   // A quantized value may or may not be rounded to F32 before it is used.
-  if (result == DataType::kF64) return product.a.quantized() || product.b.quantized() ? 0x1p-20 : 0x1p-44;
+  if (result == DataType::kF64)
+    return product.a.quantized() || product.b.quantized() ? 0x1p-20 : 0x1p-44;
   if (result == DataType::kBF16 || IsFp8(product.a.elements.type)) return 0x1p-7;
   return result == DataType::kF16 ? 0x1p-10 : 0x1p-15;
 }
@@ -224,30 +225,33 @@ std::future<void> Workbench::CheckAgainstCpu(const std::vector<server::Op>& ops)
   server::Dataflow flow = {slots_};
   for (const server::Op& op : ops) flow.steps.push_back({op});
 
-  return std::async(std::launch::async, [cpu = std::move(cpu), copies = std::move(copies), flow]() mutable {
-    // Calls `f(value, tolerance)` for some elements of each result.
-    auto sample = [&](auto f) {
-      ForEachView(flow.steps.back().op, [&](const View& view, ops::Access access) {
-        if (!ops::Writes(access)) return;
-        // Codes and indices are exact. One sum may round the other way, and change a 16-bit result.
-        const double tolerance = !IsWideFloat(view.type)       ? 0
-                                 : view.type == DataType::kF32 ? 1e-4
-                                                               : 0x1p-7;
-        const Tensor tensor = {view, copies.buffers[flow.slots[view.slot].buffer]->data() + view.offset};
-        for (int64_t n = 0; n < view.elements(); n += 1 + view.elements() / 99991)
-          f(Load<ComplexOf<double>>(tensor, 0, n / view.cols, n % view.cols).re, tolerance);
+  return std::async(
+      std::launch::async, [cpu = std::move(cpu), copies = std::move(copies), flow]() mutable {
+        // Calls `f(value, tolerance)` for some elements of each result.
+        auto sample = [&](auto f) {
+          ForEachView(flow.steps.back().op, [&](const View& view, ops::Access access) {
+            if (!ops::Writes(access)) return;
+            // Codes and indices are exact. One sum may round the other way, and change a 16-bit
+            // result.
+            const double tolerance = !IsWideFloat(view.type)       ? 0
+                                     : view.type == DataType::kF32 ? 1e-4
+                                                                   : 0x1p-7;
+            const Tensor tensor = {
+                view, copies.buffers[flow.slots[view.slot].buffer]->data() + view.offset};
+            for (int64_t n = 0; n < view.elements(); n += 1 + view.elements() / 99991)
+              f(Load<ComplexOf<double>>(tensor, 0, n / view.cols, n % view.cols).re, tolerance);
+          });
+        };
+        std::vector<double> got;
+        sample([&](double x, double) { got.push_back(x); });
+        Check(server::RunOnce(*cpu, *cpu->NewLane(/*urgent=*/false).value(), flow, copies));
+        sample([next = got.begin()](double y, double tolerance) mutable {
+          const double x = *next++;
+          const bool close = std::fabs(x - y) <= tolerance * (std::fabs(y) + 1e-2);
+          if (!close && x != y && !(std::isnan(x) && std::isnan(y)))
+            throw std::runtime_error(absl::StrCat("a result is wrong: ", x, " for ", y));
+        });
       });
-    };
-    std::vector<double> got;
-    sample([&](double x, double) { got.push_back(x); });
-    Check(server::RunOnce(*cpu, *cpu->NewLane(/*urgent=*/false).value(), flow, copies));
-    sample([next = got.begin()](double y, double tolerance) mutable {
-      const double x = *next++;
-      const bool close = std::fabs(x - y) <= tolerance * (std::fabs(y) + 1e-2);
-      if (!close && x != y && !(std::isnan(x) && std::isnan(y)))
-        throw std::runtime_error(absl::StrCat("a result is wrong: ", x, " for ", y));
-    });
-  });
 }
 
 }  // namespace gemmd::bench

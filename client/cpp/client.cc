@@ -1,9 +1,12 @@
 #include "gemmd/client.h"
 
 #include <algorithm>
+#include <future>
+#include <optional>
 #include <utility>
 
 #include "client/cpp/calls/blocking.h"
+#include "client/cpp/calls/crowd.h"
 #include "client/cpp/calls/prepared_work.h"
 #include "client/cpp/calls/product_work.h"
 #include "client/cpp/calls/program_work.h"
@@ -44,6 +47,20 @@ void SubmitWork(client::Router& router, const MakeWork& make_work, Callback<Prog
   client::Pipeline::Submit(router, std::move(work), std::move(done), options);
 }
 
+// Nothing if the product fails. It changes no buffer, so a unary call can then try again, with the
+// retries and the errors that a blocking call has.
+std::optional<ProgramResult> TryOnStream(client::Router& router, const Program& product,
+                                         const CallOptions& options) {
+  const auto promise = std::make_shared<std::promise<Outcome<ProgramResult>>>();
+  SubmitWork(
+      router, [&] { return std::make_unique<client::ProductWork>(product); },
+      [promise](Outcome<ProgramResult> outcome) { promise->set_value(std::move(outcome)); },
+      options);
+  Outcome<ProgramResult> outcome = promise->get_future().get();
+  if (!outcome.ok()) return std::nullopt;
+  return std::move(outcome.value());
+}
+
 // The upload that puts `host` where a described buffer has `resident`.
 client::Upload UploadOf(const Matrix& host, const Matrix& resident, std::string_view name) {
   client::CheckSize(resident, host.bytes(), name);
@@ -72,6 +89,8 @@ Buffer PutOn(Instance& instance, const Matrix& matrix, const CallContext& contex
 
 struct Client::Impl : client::Router {
   using Router::Router;
+
+  client::Crowd crowd;
 };
 
 Client::Client(const ClientOptions& options) : impl_(std::make_unique<Impl>(options)) {}
@@ -87,9 +106,14 @@ Client& Client::operator=(Client&& other) noexcept {
 }
 
 ProgramResult Client::Run(const Program& program, const CallOptions& options) {
+  const CallContext context(options);
+  const client::Crowd::Member member(impl_->crowd);
+  if (member.should_share() && client::ProductWork::Suits(program, options)) {
+    if (auto result = TryOnStream(*impl_, program, options)) return *std::move(result);
+  }
   client::ProgramWork work(program, options);
   if (UsesSharedMemory(work.footprint())) return Submit(program, options).get();
-  return client::RunBlocking(*impl_, work, CallContext(options));
+  return client::RunBlocking(*impl_, work, context);
 }
 
 void Client::Submit(Program program, Callback<ProgramResult> done, const CallOptions& options) {
@@ -99,6 +123,7 @@ void Client::Submit(Program program, Callback<ProgramResult> done, const CallOpt
     }
     return std::make_unique<client::ProgramWork>(std::move(program), options);
   };
+  impl_->crowd.NoteSubmit();
   SubmitWork(*impl_, make_work, std::move(done), options);
 }
 
@@ -134,6 +159,7 @@ void Client::Submit(const PreparedProgram& program, std::vector<Matrix> inputs,
     auto& [results, stats] = outcome.value();
     done(Outcome<PreparedResult>({std::move(steps), std::move(results), std::move(stats)}));
   };
+  impl_->crowd.NoteSubmit();
   SubmitWork(*impl_, make_work, std::move(with_steps), options);
 }
 

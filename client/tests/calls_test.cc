@@ -1,5 +1,6 @@
 // Every op and buffer call, small enough to travel inline.
 #include <complex>
+#include <future>
 #include <numeric>
 #include <thread>
 
@@ -225,6 +226,35 @@ TEST_P(CallsTest, ListsMoreBuffersThanAPageHolds) {
       .problems = {1001, {.a = Square(), .b = Square(), .output = Output::Resident()}}};
   const auto kept = client().Run(std::move(many));
   EXPECT_GE(client().ListBuffers().size(), 1001);
+}
+
+TEST_P(CallsTest, SharesTheStreamAmongManyBlockingCallersUntilOneSubmits) {
+  Restart({});
+  const Matrix w = SmallIntegers(8, 5, 1);
+  const Gemm mismatched = {.a = w, .b = w};
+  const std::string refusal = ErrorOf([&] { client().Run(mismatched); }).what();
+  auto call_in_a_crowd = [&] {
+    std::vector<std::future<void>> callers;
+    const Frozen frozen(server());
+    for (int caller = 0; caller < 8; ++caller) {
+      callers.push_back(std::async(std::launch::async, [&, caller] {
+        for (int call = 0; call < 50; ++call) {
+          const Matrix x = SmallIntegers(3, 8, 50 * caller + call);
+          EXPECT_EQ(Values(client().Run(Gemm{.a = x, .b = w}).d), Product(x, w));
+          EXPECT_EQ(ErrorOf([&] { client().Run(mismatched); }).what(), refusal);
+        }
+      }));
+    }
+    std::this_thread::sleep_for(200ms);
+    return callers;
+  };
+  call_in_a_crowd().clear();
+  EXPECT_GT(Served("ExecuteStream"), 0);
+
+  client().Submit(Gemm{.a = Square(), .b = Square()}).get();
+  const double streamed = Served("ExecuteStream");
+  call_in_a_crowd().clear();
+  EXPECT_EQ(Served("ExecuteStream"), streamed);
 }
 
 TEST(MatrixTest, RefusesShapesAndTypesThatDoNotFit) {

@@ -2,8 +2,9 @@
 //
 // One run in flight for each thread does not keep memory busy, and the code that copes with its
 // every edge costs as much as the access. So with R above 1 there are no edges: the launch has seen
-// to it that each run is an aligned vector or lies outside. If a tensor does not allow that, N is 1,
-// which suits any strides. Neither form takes E2M1 or E8M0. With R = 1 these are LoadRun and StoreRun.
+// to it that each run is an aligned vector or lies outside. If a tensor does not allow that, N is
+// 1, which suits any strides. Neither form takes E2M1 or E8M0. With R = 1 these are LoadRun and
+// StoreRun.
 #pragma once
 
 #include <algorithm>
@@ -22,9 +23,9 @@ bool HasWholeRuns(const Tensor& tensor) {
       (tensor.rows > 1 ? tensor.row_stride : 0) | (tensor.batch > 1 ? tensor.batch_stride : 0);
   const uintptr_t low_bits =
       reinterpret_cast<uintptr_t>(tensor.data) | BytesOf(tensor.type, strides);
-  return tensor.cols % N == 0 &&
-         (tensor.col_stride == 0 ||
-          (tensor.col_stride == 1 && low_bits % std::min<int64_t>(16, BytesOf(tensor.type, N)) == 0));
+  return tensor.cols % N == 0 && (tensor.col_stride == 0 ||
+                                  (tensor.col_stride == 1 &&
+                                   low_bits % std::min<int64_t>(16, BytesOf(tensor.type, N)) == 0));
 }
 
 // Calls `f.template operator()<N, R>()` with the form of kElements elements that suits `tensors`.
@@ -105,7 +106,8 @@ __device__ __forceinline__ void StoreRuns(const Tensor& tensor, const Run& run,
 #pragma unroll
         for (int r = 0; r < R; ++r) vectors[r] = EncodeRun<kType>(values[r]);
       });
-      ForEachAddress<kBits, R, N>(tensor, run, [&](int r, Bits* to) { Bits::Copy(to, &vectors[r]); });
+      ForEachAddress<kBits, R, N>(tensor, run,
+                                  [&](int r, Bits* to) { Bits::Copy(to, &vectors[r]); });
     });
   }
 }

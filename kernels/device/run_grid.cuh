@@ -17,8 +17,8 @@ class RunGrid : public Pieces {
     while ((R * N << lanes_log2_) < output.cols && lanes_log2_ < 5) ++lanes_log2_;
     across_ = CeilDiv(output.cols, R * N << lanes_log2_);
     stretches_ = output.batch * output.rows * across_;
-    // Where vectors cannot be stored, the lanes interleave their runs so that each store instruction
-    // still covers whole sectors.
+    // Where vectors cannot be stored, the lanes interleave their runs so that each store
+    // instruction still covers whole sectors.
     Tensor whole = output;
     whole.cols = N;
     if (!HasWholeRuns<N>(whole) && output.type != DataType::kF4E2M1) step_ = 1 << lanes_log2_;

@@ -79,8 +79,8 @@ class TeamGrid : public Pieces {
       f(run, run.Before(segment.end));
   }
 
-  // One of several passes over a row. It calls `f(run, left)` as above, after `load(run)` unless the
-  // thread still holds its elements. With R above 1 it does: the launch has seen to that.
+  // One of several passes over a row. It calls `f(run, left)` as above, after `load(run)` unless
+  // the thread still holds its elements. With R above 1 it does: the launch has seen to that.
   template <typename Load, typename F>
   __device__ __forceinline__ void Pass(const Segment& row, bool first, Load&& load, F&& f) const {
     if constexpr (R == 1) {
@@ -167,7 +167,8 @@ class TeamGrid : public Pieces {
 
 // Sets the elements that lie `left` or more columns on.
 template <typename Value, int R, int N>
-__device__ __forceinline__ void Pad(Value (&values)[R][N], const Run& run, int left, Value padding) {
+__device__ __forceinline__ void Pad(Value (&values)[R][N], const Run& run, int left,
+                                    Value padding) {
 #pragma unroll
   for (int r = 0; r < R; ++r, left -= run.gap) {
     if (left >= N) continue;

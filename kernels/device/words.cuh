@@ -51,8 +51,8 @@ __device__ __forceinline__ void ForEachNumber(int64_t count, F&& f) {
 template <typename Kernel, typename... Arguments>
 cudaError_t LaunchForEach(Kernel kernel, int64_t count, cudaStream_t stream,
                           const Arguments&... arguments) {
-  return LaunchBlocks<Start::kEarly>(kernel, CeilDiv(count, kElementThreads), kElementThreads, stream,
-                      arguments...);
+  return LaunchBlocks<Start::kEarly>(kernel, CeilDiv(count, kElementThreads), kElementThreads,
+                                     stream, arguments...);
 }
 
 // One word's journey. Without `from` it is zero, and without `to` there is none.

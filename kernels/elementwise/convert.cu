@@ -15,11 +15,10 @@ using Convert = ops::Convert<Tensor>;
 
 // The common floats, and the integers in which they and bytes move unchanged.
 template <typename Acc>
-constexpr TypeSet kCommon =
-    std::is_integral_v<Acc> ? TypesWhere([](DataType type) {
-      return type == OpaqueType(BitsOf(type)) && BitsOf(type) >= 8 && BitsOf(type) <= 32;
-    })
-                            : kCommonFloats | TypesWhere(IsFp8);
+constexpr TypeSet kCommon = std::is_integral_v<Acc> ? TypesWhere([](DataType type) {
+  return type == OpaqueType(BitsOf(type)) && BitsOf(type) >= 8 && BitsOf(type) <= 32;
+})
+                                                    : kCommonFloats | TypesWhere(IsFp8);
 
 template <typename Acc, int N, int R>
 __global__ void __launch_bounds__(RunGrid<N>::kThreads)

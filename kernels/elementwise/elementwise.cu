@@ -24,7 +24,8 @@ __global__ void __launch_bounds__(RunGrid<N>::kThreads, 4)
     if (op.condition) {
       uint32_t loaded[R][N];
       LoadRuns<kBooleans>(op.condition, run, loaded);
-      ForEachElement(loaded, [&](uint32_t c, int r, int n) { conditions |= (c != 0) << r * N + n; });
+      ForEachElement(loaded,
+                     [&](uint32_t c, int r, int n) { conditions |= (c != 0) << r * N + n; });
     }
     Acc x[R][N];
     Acc y[R][N] = {};
@@ -35,7 +36,7 @@ __global__ void __launch_bounds__(RunGrid<N>::kThreads, 4)
         value = Apply(kFunction, value, y[r][n], (conditions >> r * N + n & 1) != 0);
       });
     });
-    StoreRuns<kTypes & (kResultTypes<Acc> | kBooleans)>(op.output, run, x);
+    StoreRuns<kTypes&(kResultTypes<Acc> | kBooleans)>(op.output, run, x);
   });
 }
 
@@ -103,8 +104,9 @@ cudaError_t Launch(const ops::Elementwise<Tensor>& given, cudaStream_t stream) {
     return RunGrid<N, R>(op.output).Launch(ElementwiseKernel<Acc, N, R>, stream, op);
   };
   if (op.accumulator == DataType::kF32 && AreAllIn<kCommonTypes>({op.x, op.y, op.output})) {
-    return WithRunsFor<16>({op.x, op.y, op.condition, op.output},
-                           [&]<int N, int R>() { return launch.template operator()<float, N, R>(); });
+    return WithRunsFor<16>({op.x, op.y, op.condition, op.output}, [&]<int N, int R>() {
+      return launch.template operator()<float, N, R>();
+    });
   }
   return WithAccumulator(op.accumulator, [&]<typename Acc>() {
     return launch.template operator()<Acc, kRunLength<Acc>, 1>();

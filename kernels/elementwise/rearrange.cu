@@ -1,5 +1,6 @@
 // Copies between a strided matrix and a nested layout.
-// Work: a thread moves a few elements, and neighbouring threads follow the matrix's contiguous axis.
+// Work: a thread moves a few elements, and neighbouring threads follow the matrix's contiguous
+// axis.
 #include <utility>
 
 #include "gemmd/kernels/rearrange.h"

@@ -363,9 +363,9 @@ bool FewRowsGemmTakes(const ops::Arithmetic<Tensor>& arithmetic,
   const DataType type = weights.elements.type;
   const int64_t blocks =
       product.batch() * CeilDiv(product.m(), kMostRows) * CeilDiv(product.n(), 32);
-  return FinishesInF32(arithmetic, product.results) && product.k() > 0 && product.k() <= 1 << 30 && blocks <= 1 << 30 &&
-         !product.a.quantized() && !product.a.multiplier && IsHalf(rows.type) &&
-         type == (HasFp4Elements(weights.recipe) ? kF4E2M1 : kF8E4M3) &&
+  return FinishesInF32(arithmetic, product.results) && product.k() > 0 && product.k() <= 1 << 30 &&
+         blocks <= 1 << 30 && !product.a.quantized() && !product.a.multiplier &&
+         IsHalf(rows.type) && type == (HasFp4Elements(weights.recipe) ? kF4E2M1 : kF8E4M3) &&
          product.k() % (128 / BitsOf(type)) == 0 && HasAlignedRows(rows) &&
          HasAlignedRows(weights.elements) && weights.elements.row_stride <= 1 << 24 &&
          ScalesFit(weights, rows.type);

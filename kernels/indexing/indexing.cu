@@ -29,7 +29,8 @@ __global__ void __launch_bounds__(kElementThreads)
 }
 
 template <typename Word>
-__global__ void __launch_bounds__(kElementThreads) GatherKernel(const __grid_constant__ Gather op, const MoveGrid<Word> grid) {
+__global__ void __launch_bounds__(kElementThreads)
+    GatherKernel(const __grid_constant__ Gather op, const MoveGrid<Word> grid) {
   AwaitEarlierKernels();
   if (IsSet(op.skip)) return;
   grid.ForEach([&](int64_t b, int64_t i, int64_t j) {
@@ -64,15 +65,17 @@ __global__ void __launch_bounds__(kElementThreads)
   });
 }
 
-template <typename Word>
+// With kWholeRows, a thread looks up its row's index and winner once.
+template <typename Word, bool kWholeRows>
 __global__ void __launch_bounds__(kElementThreads)
     ScatterKernel(const __grid_constant__ Scatter op, const MoveGrid<Word> grid) {
   AwaitEarlierKernels();
   if (IsSet(op.skip)) return;
   grid.ForEach([&](int64_t b, int64_t i, int64_t j) {
-    Word* to = &WordAt<Word>(op.output, b, WordAt<int64_t>(op.indices, b, i, j), j);
+    const int64_t col = kWholeRows ? 0 : j;
+    Word* to = &WordAt<Word>(op.output, b, WordAt<int64_t>(op.indices, b, i, col), j);
     return Move<Word>{&WordAt<Word>(op.updates, b, i, j),
-                      !op.winners || WinnerOf(op, b, i, j) == i ? to : nullptr};
+                      !op.winners || WinnerOf(op, b, i, col) == i ? to : nullptr};
   });
 }
 
@@ -108,7 +111,9 @@ cudaError_t Launch(const Scatter& given, cudaStream_t stream) {
     }
   }
   return WithWord(WidenIfWholeRows(op.indices, op.updates, op.output), [&]<typename Word>() {
-    return MoveGrid<Word>(op.updates).Launch(ScatterKernel<Word>, stream, op);
+    const auto kernel =
+        op.indices.col_stride == 0 ? ScatterKernel<Word, true> : ScatterKernel<Word, false>;
+    return MoveGrid<Word>(op.updates).Launch(kernel, stream, op);
   });
 }
 

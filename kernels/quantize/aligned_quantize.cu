@@ -154,7 +154,6 @@ bool HasAlignedRuns(const Tensor& tensor, int run) {
 }
 
 constexpr TypeSet kNarrow = kQuantizedTypes & ~TypesWhere(IsInteger);
-constexpr TypeSet kHalves = TypesWhere(IsWideFloat) & kTypesOfWidth<16>;
 constexpr TypeSet kUpToF32 = TypesWhere(IsWideFloat) & ~kTypesOfWidth<64>;
 
 // Calls `launch.template operator()<from, to>()` if both types are in their sets.
@@ -193,7 +192,7 @@ std::optional<cudaError_t> TryAlignedDequantize(const ops::Convert<Tensor>& op,
     return std::nullopt;
   }
   const DequantizePatch patch(input.batch, input.rows, input.cols);
-  return WithTypes<kNarrow, kHalves>(
+  return WithTypes<kNarrow, kUpToF32>(
       input.type, op.output.type, [&]<DataType kFrom, DataType kTo>() {
         return LaunchBlocks(AlignedDequantizeKernel<kFrom, kTo>, patch.blocks, kThreads, stream, op,
                             patch);

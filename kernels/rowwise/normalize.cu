@@ -43,43 +43,43 @@ __global__ void __launch_bounds__(TeamGrid<N>::kMostThreads)
   using Total = std::conditional_t<R == 1, double, Real>;
   AwaitEarlierKernels();
   const Segment segment = grid.segment();
-    Normalizer<Real> row = {kKind};
-    Real x[R][N];
-    auto load = [&](const Run& run) {
-      kLayer ? LoadRuns<kTypes>(op.input, run, x) : LoadVisible<kTypes>(op, run, x);
-    };
-    auto add = [](auto a, auto b) { return a + b; };
-    auto centre_of = [](auto a, auto b) { return kLayer ? a + b : std::fmax(a, b); };
+  Normalizer<Real> row = {kKind};
+  Real x[R][N];
+  auto load = [&](const Run& run) {
+    kLayer ? LoadRuns<kTypes>(op.input, run, x) : LoadVisible<kTypes>(op, run, x);
+  };
+  auto add = [](auto a, auto b) { return a + b; };
+  auto centre_of = [](auto a, auto b) { return kLayer ? a + b : std::fmax(a, b); };
 
-    constexpr Real kNothing = kLayer ? 0 : kHidden<Real>;
-    Total centre = kNothing;
-    grid.Pass(segment, /*first=*/true, load, [&](const Run&, int) {
-      Real part = kNothing;
-      ForEachElement(x, [&](Real e, int, int) { part = centre_of(part, e); });
-      centre = centre_of(centre, Total{part});
-    });
-    centre = grid.Join(centre, centre_of);
-    row.SetCentre(op, kLayer ? centre / op.input.cols : centre);
+  constexpr Real kNothing = kLayer ? 0 : kHidden<Real>;
+  Total centre = kNothing;
+  grid.Pass(segment, /*first=*/true, load, [&](const Run&, int) {
+    Real part = kNothing;
+    ForEachElement(x, [&](Real e, int, int) { part = centre_of(part, e); });
+    centre = centre_of(centre, Total{part});
+  });
+  centre = grid.Join(centre, centre_of);
+  row.SetCentre(op, kLayer ? centre / op.input.cols : centre);
 
-    Total terms = 0;
-    grid.Pass(segment, /*first=*/false, load, [&](const Run& run, int left) {
-      if (kLayer) Pad(x, run, left, row.centre);
-      Real part = 0;
-      ForEachElement(x, [&](Real& e, int, int) {
-        const Real term = row.Term(e);
-        part += term;
-        if (kKeepsTerms) e = term;
-      });
-      terms += part;
+  Total terms = 0;
+  grid.Pass(segment, /*first=*/false, load, [&](const Run& run, int left) {
+    if (kLayer) Pad(x, run, left, row.centre);
+    Real part = 0;
+    ForEachElement(x, [&](Real& e, int, int) {
+      const Real term = row.Term(e);
+      part += term;
+      if (kKeepsTerms) e = term;
     });
-    row.SetSpread(op, grid.Join(terms, add));
+    terms += part;
+  });
+  row.SetSpread(op, grid.Join(terms, add));
 
-    grid.Pass(segment, /*first=*/false, load, [&](const Run& run, int) {
-      ForEachElement(x, [&](Real& e, int, int) { e = kKeepsTerms ? e * row.spread : row.Result(e); });
-      if (op.weight) CombineWith<kTypes>(x, op.weight, run, [](Real& e, Real w) { e *= w; });
-      if (op.bias) CombineWith<kTypes>(x, op.bias, run, [](Real& e, Real b) { e += b; });
-      StoreRuns<kTypes>(op.output, run, x);
-    });
+  grid.Pass(segment, /*first=*/false, load, [&](const Run& run, int) {
+    ForEachElement(x, [&](Real& e, int, int) { e = kKeepsTerms ? e * row.spread : row.Result(e); });
+    if (op.weight) CombineWith<kTypes>(x, op.weight, run, [](Real& e, Real w) { e *= w; });
+    if (op.bias) CombineWith<kTypes>(x, op.bias, run, [](Real& e, Real b) { e += b; });
+    StoreRuns<kTypes>(op.output, run, x);
+  });
 }
 
 template <typename Real, int N, int R>

@@ -25,7 +25,8 @@ __device__ __forceinline__ void JoinTurn(Partial<Acc>& result, Value (&values)[R
     int place = 0;
     Pad(values, run, left, best);
     ForEachElement(values, [&](Value x, int r, int n) {
-      const bool no_better = kLargest ? AsNumber(x) <= AsNumber(best) : AsNumber(x) >= AsNumber(best);
+      const bool no_better =
+          kLargest ? AsNumber(x) <= AsNumber(best) : AsNumber(x) >= AsNumber(best);
       if (!no_better && best == best) best = x, place = r * N + n;
     });
     result = result.Joined(kReduction, {Acc(best), run.j + run.Offset(place / N, place % N)});
@@ -43,19 +44,19 @@ __global__ void __launch_bounds__(TeamGrid<N>::kMostThreads)
     ReduceKernel(const __grid_constant__ ops::Reduce<Tensor> op, const TeamGrid<N, R> grid) {
   AwaitEarlierKernels();
   const Segment segment = grid.segment();
-    auto result = Partial<Acc>::OfNothing(op.reduction);
-    grid.ForEachTurn(segment, [&](const Run& run, int left) {
-      Value values[R][N];
-      LoadRuns<kCommonFloats>(op.input, run, values);
-      WithEnum<Reduction::kSum, Reduction::kAll>(op.reduction, [&]<Reduction kReduction>() {
-        JoinTurn<kReduction>(result, values, run, left);
-      });
+  auto result = Partial<Acc>::OfNothing(op.reduction);
+  grid.ForEachTurn(segment, [&](const Run& run, int left) {
+    Value values[R][N];
+    LoadRuns<kCommonFloats>(op.input, run, values);
+    WithEnum<Reduction::kSum, Reduction::kAll>(op.reduction, [&]<Reduction kReduction>() {
+      JoinTurn<kReduction>(result, values, run, left);
     });
-    result = grid.Join(result, [&](const Partial<Acc>& a, const Partial<Acc>& b) {
-      return a.Joined(op.reduction, b);
-    });
-    if (segment.real && grid.rank() == 0)
-      StoreReduced(op, segment.b, segment.i, segment.number, result);
+  });
+  result = grid.Join(result, [&](const Partial<Acc>& a, const Partial<Acc>& b) {
+    return a.Joined(op.reduction, b);
+  });
+  if (segment.real && grid.rank() == 0)
+    StoreReduced(op, segment.b, segment.i, segment.number, result);
 }
 
 template <typename Acc, typename Value, int N, int R>
@@ -69,22 +70,22 @@ __global__ void __launch_bounds__(TeamGrid<N>::kMostThreads)
     RunningSumKernel(const __grid_constant__ ops::RunningSum<Tensor> op, const TeamGrid<N> grid) {
   AwaitEarlierKernels();
   const Segment segment = grid.segment();
-    Acc carry = {};
-    if (segment.real && segment.number > 0)
-      carry = Load<Acc>(op.ends, segment.b, segment.i, segment.number - 1);
-    // A segment is whole runs, so a run that is cut short ends its row, and reads zeros beyond.
-    grid.ForEachTurnInStep(segment, [&](const Run& run, int left) {
-      Acc values[N] = {};
-      if (left > 0) LoadRun(op.input, run, values);
+  Acc carry = {};
+  if (segment.real && segment.number > 0)
+    carry = Load<Acc>(op.ends, segment.b, segment.i, segment.number - 1);
+  // A segment is whole runs, so a run that is cut short ends its row, and reads zeros beyond.
+  grid.ForEachTurnInStep(segment, [&](const Run& run, int left) {
+    Acc values[N] = {};
+    if (left > 0) LoadRun(op.input, run, values);
 #pragma unroll
-      for (int n = 1; n < N; ++n) values[n] = values[n - 1] + values[n];
-      Acc total;
-      const Acc before = carry + grid.Before(values[N - 1], total);
-      carry = carry + total;
+    for (int n = 1; n < N; ++n) values[n] = values[n - 1] + values[n];
+    Acc total;
+    const Acc before = carry + grid.Before(values[N - 1], total);
+    carry = carry + total;
 #pragma unroll
-      for (int n = 0; n < N; ++n) values[n] = before + values[n];
-      if (left > 0) StoreRun<kResultTypes<Acc>>(op.output, run, values);
-    });
+    for (int n = 0; n < N; ++n) values[n] = before + values[n];
+    if (left > 0) StoreRun<kResultTypes<Acc>>(op.output, run, values);
+  });
 }
 
 }  // namespace

@@ -173,9 +173,8 @@ __global__ void __launch_bounds__(kThreads, 4)
         return List::Of(SortKey(scores[r][n]), column + run.Offset(r, n));
       };
       uint32_t hits = 0;
-      ForEachElement(scores, [&](Acc, int r, int n) {
-        hits |= (number_of(r, n) >= bar) << r * N + n;
-      });
+      ForEachElement(scores,
+                     [&](Acc, int r, int n) { hits |= (number_of(r, n) >= bar) << r * N + n; });
       if (first < begin || first + kTurn > end) {
         ForEachElement(scores, [&](Acc, int r, int n) {
           const int64_t j = run.j + run.Offset(r, n);
@@ -216,7 +215,8 @@ cudaError_t LaunchWith(const TopK& op, cudaStream_t stream) {
   auto bytes = [](int k) { return (CrowdOf(k) + kThreads * R * N) * sizeof(Number); };
   // A large request for shared memory must always be the same.
   const int shared_bytes = bytes(bytes(k) > 46 << 10 ? ops::kMaxTopK : k);
-  const int sorted = std::bit_ceil<unsigned>(std::max<int64_t>(k, std::min<int64_t>(op.input.cols, 64)));
+  const int sorted =
+      std::bit_ceil<unsigned>(std::max<int64_t>(k, std::min<int64_t>(op.input.cols, 64)));
   return LaunchWithSharedMemory<Start::kEarly>(TopKKernel<Acc, Number, N, R>, blocks, kThreads,
                                                shared_bytes, stream, op, blocks, sorted);
 }

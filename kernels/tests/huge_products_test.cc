@@ -151,7 +151,8 @@ TEST_F(HopperTest, MultipliesHugeRowsOrWeightsInTiles) {
     const Layout d =
         tall ? Layout::RowMajor(kBF16, kRows, kSide) : Layout::ColumnMajor(kBF16, kSide, kRows);
     product.results.d = {d, product.results.d.data};
-    const Tensor workspace = ends.Huge(Layout::RowMajor(kU8, 1, WeightsGemmWorkspaceBytes(product)));
+    const Tensor workspace =
+        ends.Huge(Layout::RowMajor(kU8, 1, WeightsGemmWorkspaceBytes(product)));
     product.results.d = ends.Huge(d);
     if (!ends.fits()) GTEST_SKIP() << "no room";
     ASSERT_TRUE(WeightsGemmTakes({}, product));

@@ -12,8 +12,8 @@ namespace {
 using Elementwise = ops::Elementwise<View>;
 using TopK = ops::TopK<View>;
 
-// Each tile takes two or three steps, and one for each adjustment. Past this many in a program, tiles get
-// wider instead.
+// Each tile takes two or three steps, and one for each adjustment. Past this many in a program,
+// tiles get wider instead.
 constexpr int64_t kMostTiles = 1 << 13;
 constexpr size_t kMostAdjustments = 4;
 
@@ -29,9 +29,9 @@ struct Tiling {
   // blocks. An odd end would slow a large product, so it is a small tile of its own.
   std::vector<Range> TilesOf(const Product& product) const {
     const int64_t n = product.n();
-    const int64_t most =
-        std::min(tile.scores / product.m(), tile.table_elements / std::max<int64_t>(product.k(), 1)) /
-        product.batch();
+    const int64_t most = std::min(tile.scores / product.m(),
+                                  tile.table_elements / std::max<int64_t>(product.k(), 1)) /
+                         product.batch();
     const bool odd = n % 8 != 0 && n >= kLeastOddTable;
     const int64_t units = n / ops::kMaxTopK - (odd ? 1 : 0);
     const int64_t count =
@@ -120,8 +120,7 @@ View AppendScores(const Chain& chain, Range cols, int origin, Dataflow& flow,
 }
 
 // Appends the tiles to `steps`, and points the search at the candidates that they leave.
-void AppendTiles(const Chain& chain, int origin, Dataflow& flow,
-                 std::vector<Step>& steps) {
+void AppendTiles(const Chain& chain, int origin, Dataflow& flow, std::vector<Step>& steps) {
   const Product& whole = chain.product;
   TopK& search = *chain.search;
   const int64_t k = search.k();
@@ -170,7 +169,8 @@ bool Absorb(TopK& search, const Elementwise& step, std::span<const Slot> slots) 
   for (const View& read : {step.x, step.y, step.condition}) {
     for (const View& written : {search.scores, search.indices}) {
       const int buffer = slots[written.slot].buffer;
-      if (read && (buffer == Slot::kNone ? read.slot == written.slot : slots[read.slot].buffer == buffer))
+      if (read &&
+          (buffer == Slot::kNone ? read.slot == written.slot : slots[read.slot].buffer == buffer))
         return false;
     }
   }
@@ -192,7 +192,8 @@ Uses UsesIn(Dataflow& flow) {
     ForEachView(step.op, [&](const View& view, Access) { ++uses.counts[view.slot]; });
     auto* search = std::get_if<TopK>(&step.op);
     // Only one that is still as a request gives it can be tiled.
-    if (search != nullptr && search->segments == 1 && !search->labels && !search->scale && !search->mask)
+    if (search != nullptr && search->segments == 1 && !search->labels && !search->scale &&
+        !search->mask)
       uses.searches[search->input.slot] = search;
   }
   return uses;
@@ -204,7 +205,9 @@ void AbsorbAdjustments(Dataflow& flow) {
   for (Step& step : flow.steps) {
     for (auto* search = std::get_if<TopK>(&step.op); search && !steps.empty(); steps.pop_back()) {
       const auto* before = std::get_if<Elementwise>(&steps.back().op);
-      if (before == nullptr || !uses.PassedOn(search->input) || !Absorb(*search, *before, flow.slots)) break;
+      if (before == nullptr || !uses.PassedOn(search->input) ||
+          !Absorb(*search, *before, flow.slots))
+        break;
     }
     steps.push_back(std::move(step));
   }

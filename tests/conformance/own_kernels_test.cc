@@ -62,7 +62,8 @@ TEST_P(OwnKernelsTest, MultipliesFewRowsByNarrowWeights) {
 TEST_P(OwnKernelsTest, MultipliesManyRowsByNarrowWeightsAtAnyAlignment) {
   for (const Recipe recipe : kRecipes) {
     for (const Type rows : {kBf16, kF16}) {
-      GemmCase gemm = Plain({37, 50, 1302}, {rows, DefaultElementType(recipe), kF32}, Values::kFull);
+      GemmCase gemm =
+          Plain({37, 50, 1302}, {rows, DefaultElementType(recipe), kF32}, Values::kFull);
       gemm.b.recipe = recipe;
       gemm.b.transpose = v1::TRANSPOSE_TRANSPOSE;
       gemm.bias = Bias::kPerColumn;

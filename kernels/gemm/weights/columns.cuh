@@ -1,12 +1,12 @@
 // Brings a tile's weights and their scales from memory into registers, a slab at a time.
 //
-// A quad of lanes has two adjacent columns, and a ring of its own in shared memory, so no warp
-// waits for another. It copies the aligned vectors that cover a slab, and the aligned word around
-// each scale, which works for any alignment. Nothing after a column's end is read: it becomes zeros.
+// A quad of lanes has two adjacent columns, and each lane loads its own part of them, so no warp
+// waits for another. That is a quarter faster than a ring in shared memory. A lane loads the
+// aligned vectors that cover its part, which works for any alignment. Nothing after a column's end
+// is read: it becomes zeros.
 #pragma once
 
-#include <cuda_pipeline_primitives.h>
-
+#include "kernels/device/loose_bytes.cuh"
 #include "kernels/gemm/weights/job.cuh"
 
 namespace gemmd::kernels::weights {
@@ -18,11 +18,6 @@ class Columns {
   static constexpr bool kFp4 = HasFp4Elements(kRecipe);
   static constexpr int kSlabBytes = kSlabDepth >> kFp4;
   static constexpr int kLaneWords = kSlabBytes / 16;
-  // A quad's part of a stage: each column with a spare vector, then each lane's two scales. The
-  // length staggers the banks.
-  static constexpr int kColumnBytes = kSlabBytes + 16;
-  static constexpr int kQuadBytes = 2 * kColumnBytes + 32 + (kFp4 ? 0 : 16);
-  static constexpr int kStageBytes = kThreads / 4 * kQuadBytes;
 
   // A lane's 32 weights of each column.
   struct Slab {
@@ -38,11 +33,11 @@ class Columns {
     const ScaledTensor& weights = job.WeightsOf(tile);
     const Tensor& elements = weights.elements;
     const Recipe recipe = kRecipe == Recipe::kNone ? weights.recipe : kRecipe;
-    const int member = job.MemberOf(tile), lane = threadIdx.x % 4;
-    const int k = slab * kSlabDepth;
+    const int member = job.MemberOf(tile);
+    const int k = slab * kSlabDepth + Ahead();
     const bool blocks = HasBlocks(recipe);
-    const int block = blocks ? (k + 32 * lane) >> DepthShift(recipe) : 0;
-    left_ = elements.cols - k;
+    const int block = blocks ? k >> DepthShift(recipe) : 0;
+    left_ = elements.cols - slab * kSlabDepth;
     scaled_ = recipe != Recipe::kNone;
     scale_step_ = !blocks ? 0
                           : (kSlabDepth >> DepthShift(recipe)) * kScaleBytes *
@@ -50,104 +45,91 @@ class Columns {
 #pragma unroll
     for (int c = 0; c < 2; ++c) {
       const int64_t col = std::min<int64_t>(tile.first_col + Own() + c, elements.rows - 1);
-      const auto first = reinterpret_cast<uintptr_t>(elements.data) +
-                         (elements.Index(member, col, k) >> kFp4);
-      const auto scale = reinterpret_cast<uintptr_t>(weights.scales.data) +
-                         kScaleBytes * ScaleIndex(weights, member, col >> LineShift(recipe), block);
-      skews_[c] = first % 16;
-      next_[c] = first - skews_[c] + 16 * lane;
-      scale_skews_[c] = kRecipe == Recipe::kNone ? 0 : scale % 4;
-      next_scales_[c] = scale - scale_skews_[c];
+      next_[c] = static_cast<const char*>(elements.data) + (elements.Index(member, col, k) >> kFp4);
+      next_scales_[c] = static_cast<const uint8_t*>(weights.scales.data) +
+                        kScaleBytes * ScaleIndex(weights, member, col >> LineShift(recipe), block);
     }
-    skewed_ = __any_sync(kAllLanes, (skews_[0] | skews_[1]) != 0);
+    skewed_ = __any_sync(kAllLanes, (Skew(0) | Skew(1)) != 0);
   }
 
-  // Starts to bring the next slab, as part of the current group of copies.
-  __device__ __forceinline__ void Fetch(uint32_t stage) {
-    left_ > 2 * kSlabDepth ? Copy<false>(stage) : Copy<true>(stage);
+  // Starts to bring the next slab.
+  __device__ __forceinline__ void Fetch() {
+    if (left_ >= kSlabDepth + (skewed_ ? 16 << kFp4 : 0)) {
+      FetchVectors();
+    } else {
+      FetchLastBytes();
+      skewed_ = false;  // What is left after this is less than a slab.
+    }
     left_ -= kSlabDepth;
 #pragma unroll
     for (int c = 0; c < 2; ++c) next_[c] += kSlabBytes, next_scales_[c] += scale_step_;
   }
 
-  // Once the whole warp has seen its copies to this stage end.
-  __device__ __forceinline__ Slab Take(uint32_t stage) const {
-    const uint32_t quad = stage + threadIdx.x / 4 * kQuadBytes, lane = threadIdx.x % 4;
+  // The slab that was fetched last.
+  __device__ __forceinline__ Slab Take() {
     Slab slab;
-    uint32_t words[2][kLaneWords + 4];
-    auto load = [&](int c, int v) {
-      uint32_t* to = words[c] + 4 * v;
-      asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                   : "r"(quad + c * kColumnBytes + 4 * kLaneWords * lane + 16 * v)
-                   : "memory");
-    };
-#pragma unroll
-    for (int v = 0; v < kLaneWords / 2; ++v) load(v % 2, v / 2);
-    asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];"
-                 : "=r"(slab.scales[0]), "=r"(slab.scales[1])
-                 : "r"(quad + 2 * kColumnBytes + 8 * lane)
-                 : "memory");
     if (skewed_) {
 #pragma unroll
-      for (int c = 0; c < 2; ++c) {
-        load(c, kLaneWords / 4);
-        ShiftDown(words[c], skews_[c]);
-      }
+      for (int c = 0; c < 2; ++c) ShiftDown(words_[c], Skew(c));
     }
 #pragma unroll
     for (int c = 0; c < 2; ++c) {
 #pragma unroll
-      for (int w = 0; w < kLaneWords; ++w) slab.words[c][w] = words[c][w];
-      if constexpr (kRecipe == Recipe::kNone) {
-        if (!scaled_) slab.scales[c] = __float_as_uint(1);
-      } else {
-        slab.scales[c] = slab.scales[c] >> 8 * scale_skews_[c] & (1 << 8 * kLaneScales) - 1;
-      }
+      for (int w = 0; w < kLaneWords; ++w) slab.words[c][w] = words_[c][w];
+      slab.scales[c] = scales_[c];
     }
     return slab;
   }
 
  private:
   static constexpr int kScaleBytes = kRecipe == Recipe::kNone ? 4 : 1;
-  static constexpr int kLaneScales = kRecipe == Recipe::kNvfp4 ? 2 : 1;
+  static constexpr int kVectors = kLaneWords / 4;
 
-  // Near the end, reads only `count` bytes if that is fewer, and fills the rest with zeros.
-  template <bool kNearEnd, int kBytes>
-  __device__ __forceinline__ static void CopyBytes(uint32_t to, uintptr_t from, int count) {
-    count = kNearEnd ? std::clamp(count, 0, kBytes) : kBytes;
-    if constexpr (kBytes == 16) {
-      asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                   "r"(count)
-                   : "memory");
+  // How far the lane's weights are from the start of a slab.
+  __device__ static int Ahead() { return threadIdx.x % 4 * 32; }
+  // How far after an aligned address they start.
+  __device__ int Skew(int c) const { return reinterpret_cast<uintptr_t>(next_[c]) % 16; }
+
+  // `count` of the lane's weights exist, if that is under 32.
+  __device__ __forceinline__ uint32_t LoadScales(int c, int count) const {
+    const uint8_t* from = next_scales_[c];
+    if constexpr (kRecipe == Recipe::kNone) {
+      return scaled_ ? __ldg(reinterpret_cast<const uint32_t*>(from)) : __float_as_uint(1);
     } else {
-      asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(count)
-                   : "memory");
+      if (kRecipe == Recipe::kNvfp4 && count > 16)
+        return __ldg(reinterpret_cast<const uint16_t*>(from));
+      return count > 0 ? __ldg(from) : 0;
     }
   }
 
-  template <bool kNearEnd>
-  __device__ __forceinline__ void Copy(uint32_t stage) const {
-    const uint32_t quad = stage + threadIdx.x / 4 * kQuadBytes;
-    const int lane = threadIdx.x % 4;
-    // An F32 scale serves the whole quad.
-    const int scales = kRecipe == Recipe::kNone
-                           ? 1
-                           : std::clamp((left_ - 32 * lane + 32 / kLaneScales - 1) /
-                                            (32 / kLaneScales),
-                                        0, int{kLaneScales});
+  __device__ __forceinline__ void FetchVectors() {
 #pragma unroll
     for (int c = 0; c < 2; ++c) {
-      const int bytes = ((left_ + kFp4) >> kFp4) + skews_[c] - 16 * lane;
 #pragma unroll
-      for (int at = 0; at <= kSlabBytes; at += 64) {
-        if (at < kSlabBytes || (skewed_ && lane == 0))
-          CopyBytes<kNearEnd, 16>(quad + c * kColumnBytes + 16 * lane + at, next_[c] + at,
-                                  bytes - at);
+      for (int v = 0; v <= kVectors; ++v) {
+        if (v == kVectors && !skewed_) continue;
+        uint32_t* to = words_[c] + 4 * v;
+        asm volatile("ld.global.nc.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                     : "l"(next_[c] - Skew(c) + 16 * v));
       }
-      if (kRecipe != Recipe::kNone || scaled_)
-        CopyBytes<kNearEnd, 4>(quad + 2 * kColumnBytes + 8 * lane + 4 * c, next_scales_[c],
-                               scales > 0 ? scale_skews_[c] + scales * kScaleBytes : 0);
+      scales_[c] = LoadScales(c, 32);
+    }
+  }
+
+  __device__ __forceinline__ void FetchLastBytes() {
+    const int count = left_ - Ahead();
+#pragma unroll
+    for (int c = 0; c < 2; ++c) {
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) {
+        LooseBytes<uint8_t> bytes;
+        bytes.Fetch(next_[c] + 16 * v, std::clamp(((count + kFp4) >> kFp4) - 16 * v, 0, 16));
+        const uint4 vector = bytes.Get();
+        uint32_t* to = words_[c] + 4 * v;
+        to[0] = vector.x, to[1] = vector.y, to[2] = vector.z, to[3] = vector.w;
+      }
+      scales_[c] = LoadScales(c, count);
     }
   }
 
@@ -161,10 +143,10 @@ class Columns {
       words[w] = __funnelshift_r(words[w], words[w + 1], 8 * bytes);
   }
 
-  uintptr_t next_[2];
-  uintptr_t next_scales_[2];
-  int skews_[2];  // How far after an aligned address each column and its scale start.
-  int scale_skews_[2];
+  uint32_t words_[2][kLaneWords + 4];
+  uint32_t scales_[2];
+  const char* next_[2];
+  const uint8_t* next_scales_[2];
   int scale_step_;
   int left_;  // Elements from the next slab on.
   bool skewed_;

@@ -47,7 +47,8 @@ struct Schedule {
   int share;
 
   constexpr Schedule(int tiles, int slabs, int blocks) : shared(tiles % blocks) {
-    share = static_cast<int>(std::max(CeilDiv(int64_t{shared} * slabs, blocks), int64_t{kLeastShare}));
+    share =
+        static_cast<int>(std::max(CeilDiv(int64_t{shared} * slabs, blocks), int64_t{kLeastShare}));
     if (share + kSlabsToJoin >= slabs) shared = 0;
     whole = tiles - shared;
   }

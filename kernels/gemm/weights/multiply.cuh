@@ -51,15 +51,14 @@ class Block {
   static constexpr int kResident = BlocksPerMultiprocessor(kElement, kHeight);
 
  private:
-  static constexpr int kRowStages = kRowBytes > (28 << 10) / kResident / kResident ? 3 : 4;
-  static constexpr int kRoom = (228 << 10) / kResident - (13 << 10) - kRowStages * kRowBytes;
-  static constexpr int kWeightStages = std::min(kRoom / Weights::kStageBytes, 6);
-  static_assert(kWeightStages >= 3);
+  // The rest of the multiprocessor's memory is the cache through which the weights come.
+  static constexpr int kRowStages = std::min((160 << 10) / kResident / kRowBytes, 8);
+  // Short tiles wait on memory. Tall ones have no registers for two slabs of weights.
+  static constexpr bool kFetchesEarly = kHeight <= 64;
 
  public:
   struct Shared {
     char rows[kRowStages][kPanels][kHeight * kBoxRowBytes];
-    char weights[kWeightStages][Weights::kStageBytes];
     // A warp's sums on their way out, turned to row-major. The padding staggers the banks.
     float staged[kWarps][16][16 + 4];
     float row_scales[kRowStages][std::max(kRowScales, 4)];
@@ -76,11 +75,10 @@ class Block {
     if (threadIdx.x == 0) cute::prefetch_tma_descriptor(&job.packed_map);
   }
 
-  // Fills the rings.
+  // Starts the first loads.
   __device__ __forceinline__ void Start(const Task& task) {
     columns_.Start(job_, task.tile, task.first_slab);
-#pragma unroll 1
-    for (int slab = 0; slab < kWeightStages; ++slab) FetchWeights(slab, slab < task.slabs);
+    columns_.Fetch();
     // The packing kernel started this one only once all before it had ended, so nothing else is
     // being written.
     cudaGridDependencySynchronize();
@@ -93,18 +91,16 @@ class Block {
   __device__ __forceinline__ void Multiply(const Task& task) {
 #pragma unroll
     for (float& sum : sums_) sum = 0;
-    int stage = 0;
 #pragma unroll 1
     for (int slab = 0; slab < task.slabs; ++slab) {
-      __pipeline_wait_prior(kWeightStages - 1);
-      __syncwarp();
-      const typename Weights::Slab weights = columns_.Take(AddressOf(shared_.weights[stage]));
+      const typename Weights::Slab weights = columns_.Take();
+      const bool more = slab + 1 < task.slabs;
+      if (kFetchesEarly && more) columns_.Fetch();
       shared_.full[row_stage_].wait(phase_);
       [[maybe_unused]] float part[kSums];
       float* target = kRecipe == Recipe::kNone ? part : sums_;
       StartProducts(weights, target);
-      __syncwarp();
-      FetchWeights(stage, slab + kWeightStages < task.slabs);
+      if (!kFetchesEarly && more) columns_.Fetch();
       cute::warpgroup_wait<0>();
 #pragma unroll
       for (int i = 0; i < kSums; ++i) cute::warpgroup_fence_operand(target[i]);
@@ -115,7 +111,6 @@ class Block {
           atomicInc(&shared_.leavers[row_stage_], kWarps - 1) == kWarps - 1 &&
           slab + kRowStages < task.slabs)
         FetchRows(task, slab + kRowStages, row_stage_);
-      if (++stage == kWeightStages) stage = 0;
       if (++row_stage_ == kRowStages) row_stage_ = 0, phase_ ^= 1;
     }
   }
@@ -169,15 +164,6 @@ class Block {
   }
 
  private:
-  __device__ static uint32_t AddressOf(const void* memory) {
-    return cute::cast_smem_ptr_to_uint(memory);
-  }
-
-  __device__ __forceinline__ void FetchWeights(int stage, bool wanted) {
-    if (wanted) columns_.Fetch(AddressOf(shared_.weights[stage]));
-    __pipeline_commit();
-  }
-
   __device__ __forceinline__ void FetchRows(const Task& task, int slab, int stage) const {
     hopper::Barrier& full = shared_.full[stage];
     slab += task.first_slab;
@@ -198,7 +184,7 @@ class Block {
   // Each step is decoded while the one before is multiplied.
   __device__ __forceinline__ void StartProducts(const typename Weights::Slab& weights,
                                                 float* target) const {
-    const uint32_t rows = AddressOf(shared_.rows[row_stage_]);
+    const uint32_t rows = cute::cast_smem_ptr_to_uint(shared_.rows[row_stage_]);
 #pragma unroll
     for (int step = 0; step < kPanels * hopper::kSteps; ++step) {
       uint32_t a[4];

@@ -55,16 +55,15 @@ __global__ void __launch_bounds__(kThreads) PackKernel(const __grid_constant__ J
   AwaitEarlierKernels();
   if (job.offsets && blockIdx.x == 0) return CutIntoBands(job);
   const Tensor& rows = job.rows.elements;
-  int64_t row = (int64_t{blockIdx.x - (job.offsets != nullptr)} * kThreads + threadIdx.x) /
-                kSlabThreads;
+  int64_t row =
+      (int64_t{blockIdx.x - (job.offsets != nullptr)} * kThreads + threadIdx.x) / kSlabThreads;
   const int64_t slab = SplitOff(row, job.slabs);
   int64_t b = row;
   const int64_t i = SplitOff(b, rows.rows);
   const bool real = b < rows.batch;
   const Run run = {b, i, slab * kSlabDepth + threadIdx.x % kSlabThreads * kRun};
-  constexpr TypeSet kTypes = TypesWhere([](DataType type) {
-    return kType == kF8E4M3 ? type == kType : IsHalf(type);
-  });
+  constexpr TypeSet kTypes =
+      TypesWhere([](DataType type) { return kType == kF8E4M3 ? type == kType : IsHalf(type); });
   float values[kRun] = {};
   if (real) LoadRun<kTypes>(rows, run, values);
   auto* to = static_cast<RawOf<BitsOf(kType)>*>(job.packed.data) +
@@ -76,7 +75,8 @@ __global__ void __launch_bounds__(kThreads) PackKernel(const __grid_constant__ J
     for (int n = 0; n < kRun; ++n) words[n / 4] |= uint32_t{Encode<kType>(values[n])} << n % 4 * 8;
     StoreSlab(words, real, to);
     if (real && threadIdx.x % kSlabThreads == 0)
-      FloatAt(job.row_scales, 0, slab, row) = job.rows.quantized() ? ScaleOf(job.rows, b, i, run.j) : 1;
+      FloatAt(job.row_scales, 0, slab, row) =
+          job.rows.quantized() ? ScaleOf(job.rows, b, i, run.j) : 1;
   } else {
     const bool fp4 = job.weights.elements.type == kF4E2M1;
     for (int piece = 0; piece < job.pieces; ++piece, to += job.packed.row_stride) {

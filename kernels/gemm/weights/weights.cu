@@ -24,7 +24,7 @@ bool WeightsFit(const ScaledTensor& weights, DataType row_type) {
   const Tensor& elements = weights.elements;
   const DataType type = elements.type;
   const Recipe recipe = weights.recipe;
-  const bool decodes = HasFp4Elements(recipe) ? type == kF4E2M1 && HasAlignedRows(elements, 1)
+  const bool decodes = HasFp4Elements(recipe)     ? type == kF4E2M1 && HasAlignedRows(elements, 1)
                        : recipe == Recipe::kMxfp8 ? IsFp8(type)
                                                   : IsFp8(type) || type == kI8;
   const bool pairs =
@@ -37,8 +37,9 @@ bool WeightsFit(const ScaledTensor& weights, DataType row_type) {
 bool RowsFit(const ScaledTensor& rows, const Tensor& d, int64_t groups) {
   const Tensor& elements = rows.elements;
   const int64_t count = elements.batch * elements.rows;
-  const bool scales_fit = !rows.quantized() || (elements.type == kF8E4M3 &&
-                                                !HasByteScales(rows.recipe) && HasScalesAlongK(rows));
+  const bool scales_fit =
+      !rows.quantized() ||
+      (elements.type == kF8E4M3 && !HasByteScales(rows.recipe) && HasScalesAlongK(rows));
   return scales_fit && !d.empty() && elements.cols > 0 &&
          std::max({elements.cols, d.cols}) <= kMostDepth && count + groups <= kMostCount &&
          count * CeilDiv(elements.cols, kSlabDepth) <= 16 * kMostCount &&

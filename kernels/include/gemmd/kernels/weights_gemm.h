@@ -16,8 +16,8 @@ namespace gemmd::kernels {
 // True if B is contiguous along k, at any alignment, with its blocks along k, and
 //   A is F16 or BF16, and B is E4M3, E5M2, I8 or E2M1 in any recipe; or
 //   both are E4M3, unscaled or with F32 scales, A's along its rows.
-// A may have any strides, and either side a multiplier even without scales. A line of NVFP4 scales is contiguous and starts at an even address. Any
-// epilogue in F32, F16 and BF16 will do.
+// A may have any strides, and either side a multiplier even without scales. A line of NVFP4 scales
+// is contiguous and starts at an even address. Any epilogue in F32, F16 and BF16 will do.
 bool WeightsGemmTakes(const ops::Arithmetic<Tensor>& arithmetic,
                       const ops::Product<Tensor>& product);
 int64_t WeightsGemmWorkspaceBytes(const ops::Product<Tensor>& product);

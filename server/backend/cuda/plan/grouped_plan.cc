@@ -87,8 +87,8 @@ bool PlanAsList(PlanBuilder& plan, const GroupedGemm& gemm) {
 }  // namespace
 
 void PlanGroupedGemm(PlanBuilder& plan, const GroupedGemm& gemm) {
-  if (!PlanOnHopper(plan, gemm) && !PlanNarrowExperts(plan, gemm) && !PlanAsList(plan, gemm) && !PlanMixed(plan, gemm) &&
-      !PlanDecoded(plan, gemm))
+  if (!PlanOnHopper(plan, gemm) && !PlanNarrowExperts(plan, gemm) && !PlanAsList(plan, gemm) &&
+      !PlanMixed(plan, gemm) && !PlanDecoded(plan, gemm))
     plan.Emit(gemm);
 }
 

@@ -40,9 +40,10 @@ Operand InAlignedRows(PlanBuilder& plan, Operand operand, DataType type) {
   View rows = elements;
   if (operand.quantized() || elements.type != type || elements.col_stride != 1 ||
       !IsVectorAligned(elements)) {
-    rows = Slice(plan.Temporary(Layout::RowMajor(type, elements.rows, RoundUp(elements.cols, 128 / BitsOf(type)),
-                                                 elements.batch)),
-                 {0, elements.rows}, {0, elements.cols});
+    rows =
+        Slice(plan.Temporary(Layout::RowMajor(
+                  type, elements.rows, RoundUp(elements.cols, 128 / BitsOf(type)), elements.batch)),
+              {0, elements.rows}, {0, elements.cols});
     plan.Emit(ops::Convert<View>{operand, rows});
   }
   return {.elements = rows, .multiplier = multiplier};

@@ -142,18 +142,19 @@ TEST(PlannerTest, ReadsNarrowWeightsAtTheirOwnSizeUntilDecodingThemOncePays) {
 }
 
 TEST(PlannerTest, KeepsWeightsWithF32BlockScalesOnTensorCores) {
-  const auto plan = [](DataType rows, Recipe recipe, int64_t m, bool along_k = true) {
+  const auto plan = [](DataType rows, Recipe recipe, int64_t m, bool along_k = true,
+                       int64_t side = 4096) {
     Dataflow flow;
-    const Operand weights = Lines(flow, kF8E4M3, Recipe::kBlock2d, 4096, 4096);
-    const Product product = {Lines(flow, rows, recipe, m, 4096),
+    const Operand weights = Lines(flow, kF8E4M3, Recipe::kBlock2d, side, side);
+    const Product product = {Lines(flow, rows, recipe, m, side),
                              along_k ? Transposed(weights) : weights,
-                             {.d = flow.AddTemporary(Layout::RowMajor(kBF16, m, 4096))}};
+                             {.d = flow.AddTemporary(Layout::RowMajor(kBF16, m, side))}};
     return PlanOf(flow, Gemm{{}, {product}}, kHopper);
   };
   EXPECT_EQ(plan(kBF16, Recipe::kNone, 8192), "weights");
   EXPECT_EQ(plan(kF16, Recipe::kNone, 256, /*along_k=*/false), "convert weights");
   EXPECT_EQ(plan(kF4E2M1, Recipe::kMxfp4, 256), "convert weights");
-  EXPECT_EQ(plan(kF8E4M3, Recipe::kBlock1d, 8), "weights");
+  EXPECT_EQ(plan(kF8E4M3, Recipe::kBlock1d, 8, /*along_k=*/true, /*side=*/4098), "weights");
   EXPECT_EQ(plan(kF8E4M3, Recipe::kBlock1d, 4096), "lt");
 }
 

@@ -42,7 +42,8 @@ void PlanRows(PlanBuilder& plan, ops::TopK<View> op) {
   first.scores = ForEachRow(plan, input, input.type, segments * op.k());
   first.indices = ForEachRow(plan, input, DataType::kI64, segments * op.k());
   plan.Emit(first);
-  PlanRows(plan, ops::TopK<View>{first.scores, first.indices, op.scores, op.indices, op.first_index});
+  PlanRows(plan,
+           ops::TopK<View>{first.scores, first.indices, op.scores, op.indices, op.first_index});
 }
 
 void PlanRows(PlanBuilder& plan, ops::Reduce<View> op) {

@@ -12,18 +12,16 @@ namespace {
 
 using Arithmetic = ops::Arithmetic<View>;
 
-// The kernel for few rows is one launch and not three, which counts on small weights.
+// The kernel for few rows is one launch and not three, and reads the weights once for this many.
 constexpr int64_t kMostFewRows = 16;
-constexpr int64_t kMostFewRowsBytes = 1 << 24;
 // It does not divide k among blocks, so a long k needs enough columns to fill the GPU.
 constexpr int64_t kMostDepthPerColumn = 2;
 constexpr int64_t kAnyDepth = 4096;
 
-// With more rows than these, the library wins: on FP8 blocks as they lie; on FP8 that must be
-// copied first; and on weights that are first decoded to 16 bits.
-constexpr int64_t kMostRowsOnBlocks = 128;
+// With more rows than these, the library wins: on FP8 that must be copied first, and on weights
+// that are first decoded to 16 bits.
 constexpr int64_t kMostRowsOnCopies = 512;
-constexpr int64_t kMostRowsOnDecoded = 1536;
+constexpr int64_t kMostRowsOnDecoded = 512;
 
 bool IsAlongK(const View& lines) { return lines.col_stride == 1 || lines.cols == 1; }
 
@@ -32,10 +30,8 @@ int64_t MostRows(const PlanBuilder& plan, const Arithmetic& arithmetic, const Op
                  const Operand& weights) {
   const LtMethod best = MethodsFor(arithmetic, rows, weights, plan.gpu()).front();
   if (best.narrow) {
-    if (!IsAlongK(weights.elements)) return 0;
-    if (!IsVectorAligned(weights.elements) || weights.elements.rows % 8 != 0)
-      return kMostRowsOnCopies;
-    return HasBlocks(weights.recipe) ? kMostRowsOnBlocks : 0;
+    const bool as_they_lie = IsVectorAligned(weights.elements) && weights.elements.rows % 8 == 0;
+    return IsAlongK(weights.elements) && !as_they_lie ? kMostRowsOnCopies : 0;
   }
   if (BitsOf(best.a.type) > 16) return std::numeric_limits<int64_t>::max();
   return IsAlongK(weights.elements) ? std::min(kMostRowsOnDecoded, weights.elements.rows) : 0;
@@ -58,8 +54,8 @@ Operand ReadyWeights(PlanBuilder& plan, Operand weights) {
   if (!IsAlongK(elements) && BitsOf(elements.type) == 8)
     elements = InAlignedRows(plan, {elements}, elements.type).elements;
   View& scales = weights.scales;
-  const bool in_pairs = scales.col_stride == 1 &&
-                        (scales.offset | scales.row_stride | scales.batch_stride) % 2 == 0;
+  const bool in_pairs =
+      scales.col_stride == 1 && (scales.offset | scales.row_stride | scales.batch_stride) % 2 == 0;
   if (weights.recipe == Recipe::kNvfp4 && !weights.swizzled && !in_pairs)
     scales = InAlignedRows(plan, {scales}, scales.type).elements;
   return weights;
@@ -69,7 +65,6 @@ bool TryFewRows(PlanBuilder& plan, const Arithmetic& arithmetic, Product product
   const View rows = product.a.elements;
   const int64_t columns = product.n() * product.batch();
   if (product.m() > kMostFewRows || BitsOf(rows.type) != 16 ||
-      BytesOf(product.b.elements.type, columns * product.k()) > kMostFewRowsBytes ||
       product.k() > std::max(kAnyDepth, kMostDepthPerColumn * columns))
     return false;
   product.a = InAlignedRows(plan, product.a, rows.type);
@@ -124,8 +119,9 @@ bool PlanNarrowExperts(PlanBuilder& plan, GroupedGemm gemm) {
     plan.Rewind(mark);
     return false;
   }
-  plan.Emit(std::move(gemm), {.kernel = Launch::Kernel::kWeights,
-                              .workspace_bytes = kernels::WeightsGemmWorkspaceBytes(rows, experts)});
+  plan.Emit(std::move(gemm),
+            {.kernel = Launch::Kernel::kWeights,
+             .workspace_bytes = kernels::WeightsGemmWorkspaceBytes(rows, experts)});
   return true;
 }
 
