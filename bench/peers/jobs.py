@@ -158,6 +158,8 @@ class _Bench:
         if report.calls != 1 or report.local:
             raise RuntimeError(f"{case}, {shape}: a pass is not one call\n{report}")
         times = [self._milliseconds(one) for one in (ours, theirs)]
+        if stats := self._gpu.last_stats:
+            print(f"{shape}: {stats.compute_seconds * 1e3:.2f} ms on the device", file=sys.stderr)
         return {
             "case": case,
             "shape": f"{shape}, tiny" if self._tiny else shape,
@@ -170,10 +172,10 @@ class _Bench:
         }
 
     def _milliseconds(self, run: Pass) -> float:
-        """The median of half a second's passes, or of three, after as long to warm up."""
+        """The median of a quarter of a second's passes, or of three, after as long to warm up."""
         for least in (0, 3):
             times: list[float] = []
-            while len(times) < least or (sum(times) < 0.5 and not self._tiny):
+            while len(times) < least or (sum(times) < 0.25 and not self._tiny):
                 start = time.perf_counter()
                 run()
                 times.append(time.perf_counter() - start)

@@ -127,8 +127,8 @@ def test_a_search_that_repeats_is_prepared(proxy, normal):
         ({"queries": np.ones((3, 2))}, ValueError, r"\(3, 2\).*\(any, 3\)"),
         ({"queries": np.ones(3, complex)}, TypeError, "real numbers"),
         ({"mask": np.ones(2000, int)}, TypeError, "must be bool"),
-        ({"mask": np.ones(1, bool)}, ValueError, "each of 2000 rows"),
-        ({"mask": np.ones((2, 2000), bool)}, ValueError, "each of 2000 rows"),
+        ({"mask": np.ones(1, bool)}, ValueError, "each of 3000 rows"),
+        ({"mask": np.ones((2, 2000), bool)}, ValueError, "each of 3000 rows"),
     ],
 )
 def test_wrong_arguments_are_named(gpu, change, error, text):

@@ -53,8 +53,10 @@ class Block {
  private:
   // The rest of the multiprocessor's memory is the cache through which the weights come.
   static constexpr int kRowStages = std::min((160 << 10) / kResident / kRowBytes, 8);
-  // Short tiles wait on memory. Tall ones have no registers for two slabs of weights.
-  static constexpr bool kFetchesEarly = kHeight <= 64;
+  // Short tiles wait on memory, and tall ones have no registers for two slabs of weights. Weights
+  // that need no decoding must come early: the tensor cores read the very registers that they were
+  // loaded into, and the compiler would let a later fetch overwrite them.
+  static constexpr bool kFetchesEarly = kHeight <= 64 || kType == kElement;
 
  public:
   struct Shared {

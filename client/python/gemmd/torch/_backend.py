@@ -29,7 +29,7 @@ def backend(
     client: gemmd.Client | None = None,
     *,
     quantize: gemmd.Recipe | None = None,
-    precision: Precision = "full",
+    precision: Precision = "split",
 ) -> "Backend":
     """A backend for `torch.compile` that runs each graph on the server, for inference.
 
@@ -39,7 +39,8 @@ def backend(
     Args:
         client: The server. The default is the one that the operators use.
         quantize: Stores the weights of products in this recipe, with blocks along the summed axis.
-        precision: Of float32 products, as in `Client.matmul`.
+        precision: Of float32 products, as in `Client.matmul`. The default is no less accurate
+            than "full", and faster on large ones.
 
     Example:
         fast = torch.compile(model, backend=gemmd.torch.backend(gpu))

@@ -32,7 +32,7 @@ def load(
     weights: str | Callable[[str], str] | None = None,
     buffers: Mapping[str, Tensor] | None = None,
     quantize: gemmd.Recipe | None = None,
-    precision: Precision = "full",
+    precision: Precision = "split",
 ) -> "RemoteModel":
     """Puts an exported program on the server, where each pass is one call. It is for inference.
 
@@ -47,7 +47,8 @@ def load(
             function from the one name to the other. Buffers that are found there are used too.
         buffers: By name, values for buffers that have none on the meta device or the server.
         quantize: Without `weights`, stores the weights of products in this recipe.
-        precision: Of float32 products, as in `Client.matmul`.
+        precision: Of float32 products, as in `Client.matmul`. The default is no less accurate
+            than "full", and faster on large ones.
 
     Raises:
         NotImplementedError: The server lacks an op. The message names it.
