@@ -73,6 +73,17 @@ TEST_P(OwnKernelsTest, MultipliesManyRowsByNarrowWeightsAtAnyAlignment) {
   }
 }
 
+TEST_P(OwnKernelsTest, SplitsWeightsWithAScaleForEachTerm) {
+  GemmCase gemm =
+      Plain({1024, 1026, 256},
+            {DefaultElementType(v1::RECIPE_NVFP4), DefaultElementType(v1::RECIPE_PER_LINE), kF32},
+            Values::kFull);
+  gemm.a.recipe = v1::RECIPE_NVFP4;
+  gemm.b.recipe = v1::RECIPE_PER_LINE;
+  gemm.d.storage.place = Place::kBuffer;
+  CheckBy("split_gemm", gemm);
+}
+
 TEST_P(OwnKernelsTest, SplitsF32WithoutLosingMagnitudesOrSpecialValues) {
   constexpr int64_t kSide = 1024;
   constexpr int64_t kDepth = 256;

@@ -4,6 +4,7 @@
 #include "gemmd/kernels/mixed_gemm.h"
 #include "gemmd/kernels/split_gemm.h"
 #include "gemmd/kernels/tiny_gemm.h"
+#include "server/backend/cuda/plan/lt_method.h"
 #include "server/backend/cuda/plan/plan_builder.h"
 
 namespace gemmd::server {
@@ -32,6 +33,26 @@ bool SuitsTiny(const Arithmetic& arithmetic, const Product& product, int64_t cou
          kernels::TinyGemmTakes(arithmetic.Map(Unplaced), product.Map(Unplaced));
 }
 
+// Whether the library would use F32 arithmetic, and the caller has not asked for just that.
+bool MaySplit(const PlanBuilder& plan, const Arithmetic& arithmetic, const Product& product) {
+  using enum DataType;
+  if (arithmetic.accumulator != kF32) return false;
+  const LtMethod best =
+      MethodsFor(arithmetic, product.a, Transposed(product.b), plan.gpu()).front();
+  if (best.a.type != kF32 || best.precision == Precision::kTf32) return false;
+  return arithmetic.precision == Precision::kSplit ||
+         (product.a.elements.type != kF32 && product.b.elements.type != kF32);
+}
+
+Operand InF32(PlanBuilder& plan, const Operand& operand) {
+  const View& elements = operand.elements;
+  if (elements.type == DataType::kF32) return operand;
+  const auto layout = elements.RunsAlongRows() ? Layout::RowMajor : Layout::ColumnMajor;
+  const View values = plan.Temporary(layout(DataType::kF32, elements.rows, elements.cols, 1));
+  plan.Emit(ops::Convert<View>{operand, values});
+  return {values};
+}
+
 }  // namespace
 
 bool PlanTiny(PlanBuilder& plan, const Arithmetic& arithmetic, const Product& product) {
@@ -57,16 +78,21 @@ bool PlanTinyList(PlanBuilder& plan, const Gemm& gemm) {
 }
 
 bool PlanSplit(PlanBuilder& plan, const Arithmetic& arithmetic, const Product& product) {
-  if (arithmetic.precision != Precision::kSplit || plan.gpu().capability != 90 ||
-      product.batch() > kMostMembersApart || product.m() * product.n() < kLeastSplitResult ||
-      std::min({product.m(), product.n(), product.k()}) < kLeastSplitSide)
+  if (plan.gpu().capability != 90 || product.batch() > kMostMembersApart ||
+      product.m() * product.n() < kLeastSplitResult ||
+      std::min({product.m(), product.n(), product.k()}) < kLeastSplitSide ||
+      !MaySplit(plan, arithmetic, product))
     return false;
+  const PlanBuilder::Mark mark = plan.mark();
   for (int64_t i = 0; i < product.batch(); ++i) {
     auto member = [i](const View& view, Access) { return Member(view, i); };
-    const Gemm one = {arithmetic.Map(member), {product.Map(member)}};
-    if (i == 0 &&
-        !kernels::SplitGemmTakes(one.arithmetic.Map(Unplaced), one.products[0].Map(Unplaced)))
+    Gemm one = {arithmetic.Map(member), {product.Map(member)}};
+    for (Operand* operand : {&one.products[0].a, &one.products[0].b})
+      *operand = InF32(plan, *operand);
+    if (!kernels::SplitGemmTakes(one.arithmetic.Map(Unplaced), one.products[0].Map(Unplaced))) {
+      plan.Rewind(mark);
       return false;
+    }
     plan.Emit(one, {.kernel = Launch::Kernel::kSplit,
                     .workspace_bytes =
                         kernels::SplitGemmWorkspaceBytes(product.m(), product.n(), product.k())});

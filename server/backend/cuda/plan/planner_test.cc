@@ -168,6 +168,20 @@ TEST(PlannerTest, SplitsF32OnlyOnRequestAndWhereItPays) {
   EXPECT_EQ(PlanOf(problem), "lt");
 }
 
+TEST(PlannerTest, SplitsNarrowOperandsThatOnlyF32Holds) {
+  const auto plan = [](DataType rows, const GpuTraits& gpu = kHopper) {
+    Dataflow flow;
+    // The weights have a scale for each index of k.
+    const Product product = {Lines(flow, rows, Recipe::kNone, 4096, 4096),
+                             Lines(flow, kF8E4M3, Recipe::kPerLine, 4096, 4096),
+                             {.d = flow.AddTemporary(Layout::RowMajor(kF32, 4096, 4096))}};
+    return PlanOf(flow, Gemm{{}, {product}}, gpu);
+  };
+  EXPECT_EQ(plan(kBF16), "convert convert split");
+  EXPECT_EQ(plan(kF32), "convert lt");
+  EXPECT_EQ(plan(kBF16, kAmpere), "convert convert lt");
+}
+
 TEST(PlannerTest, GivesGroupsToTheFastestKernelThatTakesThem) {
   EXPECT_EQ(PlanOfGroups(kBF16, kBF16, Recipe::kNone, true), "grouped");
   EXPECT_EQ(PlanOfGroups(kF8E4M3, kF8E4M3, Recipe::kBlock2d, false), "grouped");
