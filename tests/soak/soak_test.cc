@@ -17,7 +17,7 @@ namespace {
 
 constexpr int kLeastRounds = 8;
 constexpr int64_t kMebibyte = 1 << 20;
-// Room for allocators' caches, and for kernels that CUDA loads on first use.
+// Room for allocators' caches.
 constexpr int64_t kMostGrowth = 64 * kMebibyte;
 
 class SoakTest : public ServerTest {};
@@ -67,12 +67,14 @@ TEST_P(SoakTest, AnswersRightlyInFlatMemory) {
     ASSERT_TRUE(absl::SimpleAtod(setting, &seconds) && seconds > 0 && seconds <= 86'400)
         << "GEMMD_SOAK_SECONDS must be a number of seconds, up to a day";
   }
-  const absl::Time end = absl::Now() + absl::Seconds(seconds);
   const absl::Duration round = absl::Seconds(std::min(seconds / kLeastRounds, 1.0));
-  // Caches of the default size take minutes to fill, which would look like a leak.
+  // Caches of the default size take minutes to fill, which would look like a leak. So would kernels
+  // that CUDA loads at their first use.
+  setenv("CUDA_MODULE_LOADING", "EAGER", /*overwrite=*/0);
   const TestServer& soaked =
       server({"--max_tenant_programs=256", "--max_tenant_program_bytes=16MiB",
               "--max_tenant_graphs=64", "--max_tenant_graph_bytes=16MiB"});
+  const absl::Time end = absl::Now() + absl::Seconds(seconds);
   const std::span<const Traffic> kinds = AllTraffic();
   std::vector<int64_t> steps(kinds.size());
   std::vector<int64_t> host;
