@@ -6,8 +6,8 @@ target_link_libraries(gemmd_client_addresses PRIVATE absl::strings)
 # The client library. Its public headers, under include/, need only the standard library.
 add_library(gemmd_client SHARED
   client.cc compatibility.cc values.cc
-  calls/blocking.cc calls/prepared.cc calls/prepared_work.cc calls/product_work.cc
-  calls/program_work.cc
+  calls/blocking.cc calls/panels.cc calls/prepared.cc calls/prepared_work.cc
+  calls/product_work.cc calls/program_work.cc
   replicas/catalog.cc replicas/fleet.cc replicas/frequent_calls.cc replicas/instance.cc
   replicas/leases.cc replicas/ordering.cc replicas/pipeline.cc replicas/reads.cc replicas/router.cc
   replicas/staging.cc

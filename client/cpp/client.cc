@@ -7,6 +7,7 @@
 
 #include "client/cpp/calls/blocking.h"
 #include "client/cpp/calls/crowd.h"
+#include "client/cpp/calls/panels.h"
 #include "client/cpp/calls/prepared_work.h"
 #include "client/cpp/calls/product_work.h"
 #include "client/cpp/calls/program_work.h"
@@ -61,30 +62,6 @@ std::optional<ProgramResult> TryOnStream(client::Router& router, const Program& 
   return std::move(outcome.value());
 }
 
-// The upload that puts `host` where a described buffer has `resident`.
-client::Upload UploadOf(const Matrix& host, const Matrix& resident, std::string_view name) {
-  client::CheckSize(resident, host.bytes(), name);
-  const auto& buffer = std::get<BufferRef>(resident.source);
-  return {buffer.id, buffer.offset, host.bytes().Slice(0, resident.storage().SpanBytes())};
-}
-
-Buffer PutOn(Instance& instance, const Matrix& matrix, const CallContext& context) {
-  Buffer buffer = instance.CreateBuffer({.description = matrix}, {}, context.deadline);
-  std::vector<client::Upload> uploads;
-  uploads.reserve(3);
-  uploads.push_back(UploadOf(matrix, buffer.matrix, "the matrix"));
-  if (matrix.scales) {
-    const Scales& places = *buffer.matrix.scales;
-    uploads.push_back(UploadOf(matrix.scales->matrix, places.matrix, "scales.matrix"));
-    if (places.multiplier) {
-      uploads.push_back(
-          UploadOf(matrix.scales->multiplier, places.multiplier, "scales.multiplier"));
-    }
-  }
-  instance.transfers().Write(uploads, context);
-  return buffer;
-}
-
 }  // namespace
 
 struct Client::Impl : client::Router {
@@ -113,6 +90,12 @@ ProgramResult Client::Run(const Program& program, const CallOptions& options) {
   }
   client::ProgramWork work(program, options);
   if (UsesSharedMemory(work.footprint())) return Submit(program, options).get();
+  if (client::SuitsPanels(program, options)) {
+    auto result = impl_->Run(
+        Needs::Of(work.footprint()), context.deadline,
+        [&](Instance& instance) { return client::RunInPanels(instance, program, context); });
+    if (result) return *std::move(result);
+  }
   return client::RunBlocking(*impl_, work, context);
 }
 
@@ -175,8 +158,9 @@ Buffer Client::CreateBuffer(const BufferSpec& spec, const CallOptions& options) 
 Buffer Client::Put(const Matrix& matrix, const CallOptions& options) {
   const CallContext context(options);
   client::CheckSize(matrix, matrix.bytes(), "the matrix");
-  return impl_->Run({.keeps = true}, context.deadline,
-                    [&](Instance& instance) { return PutOn(instance, matrix, context); });
+  return impl_->Run({.keeps = true}, context.deadline, [&](Instance& instance) {
+    return client::Put(instance, matrix, BufferSpec().lease, context);
+  });
 }
 
 Matrix Client::Fetch(const Matrix& matrix, const CallOptions& options) {

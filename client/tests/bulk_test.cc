@@ -38,6 +38,71 @@ TEST_P(BulkTest, PassesGrpcsDefaultLimitInBothDirections) {
   EXPECT_TRUE(NoBuffersRemain());
 }
 
+// 9 MiB of A and of D, which are four whole panels and a part of one.
+constexpr int64_t kTallRows = 72'001;
+
+TEST_P(BulkTest, RunsATallProductInPanelsThatNeedNoBuffers) {
+  Restart({});
+  const Matrix a = SmallIntegers(kTallRows, 32);
+  const Matrix b = SmallIntegers(32, 31, 1);
+  const std::vector<float> expected = Product(a, b);
+  const Matrix d = client().Run(Gemm{.a = a, .b = b}).d;
+  EXPECT_TRUE(Values(d) == expected);
+  EXPECT_EQ(Served("Execute"), 5);
+  EXPECT_EQ(Served("CreateBuffer"), 1);
+  EXPECT_EQ(Served("ReadBuffer"), 0);
+  const Matrix whole = client().Submit(Gemm{.a = a, .b = b}).get().d;
+  EXPECT_TRUE(d.layout() == whole.layout());
+  EXPECT_EQ(d.bytes().size(), whole.bytes().size());
+  EXPECT_TRUE(NoBuffersRemain());
+}
+
+TEST_P(BulkTest, GivesEachPanelTheWholeEpilogue) {
+  Restart({});
+  Matrix b = SmallIntegers(33, 32, 1);
+  b.order = Order::kColumnMajor;
+  for (const Matrix& weights : {b, client().Put(b).matrix}) {
+    std::vector<double> memory(kTallRows * 33 + 1, -1);
+    Gemm product = {.a = SmallIntegers(kTallRows, 32),
+                    .b = weights,
+                    .alpha = 0.5,
+                    .transpose_b = Transpose::kTranspose,
+                    .bias = SmallIntegers(1, 33, 2),
+                    .activation = Activation::kRelu,
+                    .output = Output::Into<double>(memory)};
+    const double reads = Served("ReadBuffer");
+    int64_t left = -1;
+    client().Run(product, {.progress = [&](int64_t done, int64_t total) { left = total - done; }});
+    EXPECT_EQ(Served("ReadBuffer"), reads);
+    EXPECT_EQ(left, 0);
+    EXPECT_EQ(memory.back(), -1);
+    memory.pop_back();
+    product.output = {DataType::kF64};
+    EXPECT_TRUE(std::ranges::equal(memory, client().Submit(product).get().d.elements<double>()));
+  }
+}
+
+TEST_P(BulkTest, OverwritesATallOperandOnlyOnceItHasBeenSent) {
+  const Matrix a = SmallIntegers(kTallRows, 32);
+  const Matrix b = SmallIntegers(32, 64, 1);
+  std::vector<float> memory = Values(a);
+  memory.resize(kTallRows * 64);
+  client().Run(Gemm{.a = Matrix::Borrow(kTallRows, 32, memory.data()),
+                    .b = b,
+                    .output = Output::Into<float>(memory)});
+  EXPECT_TRUE(memory == Product(a, b));
+}
+
+TEST_P(BulkTest, RefusesATallProductAsAWholeAndWritesNothing) {
+  std::vector<float> memory(kTallRows * 32, -1);
+  const Gemm mismatched = {.a = SmallIntegers(kTallRows, 32),
+                           .b = SmallIntegers(31, 32),
+                           .output = Output::Into<float>(memory)};
+  EXPECT_STREQ(ErrorOf([&] { client().Run(mismatched); }).what(),
+               ErrorOf([&] { client().Submit(mismatched).get(); }).what());
+  EXPECT_EQ(std::ranges::count(memory, -1), std::ssize(memory));
+}
+
 TEST_P(BulkTest, SwitchesToChunksWhenTheServerRefusesTheReply) {
   LimitMessagesTo1MiB();
   const Matrix a = SmallIntegers(700, 1);

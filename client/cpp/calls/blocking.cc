@@ -59,4 +59,8 @@ ProgramResult RunBlocking(Router& router, Work& work, const CallContext& context
                     [&](Instance& instance) { return run.Attempt(instance); });
 }
 
+ProgramResult RunOnce(Instance& instance, Work& work, const CallContext& context) {
+  return UnaryRun(work, context).Attempt(instance);
+}
+
 }  // namespace gemmd::client

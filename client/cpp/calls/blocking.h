@@ -8,5 +8,7 @@ namespace gemmd::client {
 
 // Runs `work`, which uses no shared memory, as a unary call with retries. Throws Error.
 ProgramResult RunBlocking(Router& router, Work& work, const CallContext& context);
+// One attempt at the same.
+ProgramResult RunOnce(Instance& instance, Work& work, const CallContext& context);
 
 }  // namespace gemmd::client

@@ -90,7 +90,33 @@ std::vector<Shipment> Sort(const Manifest& manifest, const Instance& instance) {
   return shipments;
 }
 
+// The upload that puts `host` where a described buffer has `resident`.
+Upload UploadOf(const Matrix& host, const Matrix& resident, std::string_view name) {
+  CheckSize(resident, host.bytes(), name);
+  const auto& buffer = std::get<BufferRef>(resident.source);
+  return {buffer.id, buffer.offset, host.bytes().Slice(0, resident.storage().SpanBytes())};
+}
+
 }  // namespace
+
+Buffer Put(Instance& instance, const Matrix& matrix, std::chrono::milliseconds lease,
+           const CallContext& context) {
+  Buffer buffer =
+      instance.CreateBuffer({.description = matrix, .lease = lease}, {}, context.deadline);
+  std::vector<Upload> uploads;
+  uploads.reserve(3);
+  uploads.push_back(UploadOf(matrix, buffer.matrix, "the matrix"));
+  if (matrix.scales) {
+    const Scales& places = *buffer.matrix.scales;
+    uploads.push_back(UploadOf(matrix.scales->matrix, places.matrix, "scales.matrix"));
+    if (places.multiplier) {
+      uploads.push_back(
+          UploadOf(matrix.scales->multiplier, places.multiplier, "scales.multiplier"));
+    }
+  }
+  instance.transfers().Write(uploads, context);
+  return buffer;
+}
 
 bool NeedsUpload(const Footprint& footprint, const Instance& instance) {
   return footprint.operand_bytes > instance.chunk_bytes();

@@ -10,6 +10,10 @@
 
 namespace gemmd::client {
 
+// A new buffer that holds a host matrix and its scales. Throws Error.
+Buffer Put(Instance& instance, const Matrix& matrix, std::chrono::milliseconds lease,
+           const CallContext& context);
+
 // Whether PlaceOperands will block.
 bool NeedsUpload(const Footprint& footprint, const Instance& instance);
 

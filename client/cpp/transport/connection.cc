@@ -84,12 +84,13 @@ struct Connection::Stub {
   Service service;
 };
 
-Connection::Connection(Target target, std::shared_ptr<Credentials> credentials)
+Connection::Connection(Target target, std::shared_ptr<Credentials> credentials, bool for_chunks)
     : target_(std::move(target)),
       credentials_(std::move(credentials)),
       proxy_variable_(ProxyVariableFor(target_)),
       channel_(DialTarget(target_, *credentials_, !proxy_variable_.empty())),
-      stub_(new Stub{Service(channel_)}) {}
+      stub_(new Stub{Service(channel_)}),
+      for_chunks_(for_chunks) {}
 
 Connection::~Connection() = default;
 
@@ -103,11 +104,9 @@ Response Connection::Attempt(const Request& request, Deadline deadline) {
   const auto method = std::get<Method<Request, Response>>(kMethods);
   grpc::Status status;
   // One of many callers should not read the answers of all, and chunks come in parallel.
-  constexpr bool kIsChunk = std::is_same_v<Request, v1::WriteBufferRequest> ||
-                            std::is_same_v<Request, v1::ReadBufferRequest>;
   const bool alone = calls_++ == 0;
   const absl::Cleanup ended = [this] { --calls_; };
-  Await(queue, /*attend=*/alone && !kIsChunk, [&] {
+  Await(queue, /*attend=*/alone && !for_chunks_, [&] {
     (stub_->service.*method)(&context, request, &queue)->Finish(&response, &status, &status);
   });
   if (status.ok()) return response;

@@ -27,7 +27,7 @@ inline bool IsLoss(ErrorCode code, ErrorReason reason) {
 // Thread-safe. It opens on first use and reopens by itself.
 class Connection {
  public:
-  Connection(Target target, std::shared_ptr<Credentials> credentials);
+  Connection(Target target, std::shared_ptr<Credentials> credentials, bool for_chunks = false);
   ~Connection();
 
   // Makes the unary call that takes a `Request`, once; again only if the server refuses a token
@@ -45,8 +45,8 @@ class Connection {
   Failure FailureOf(const grpc::Status& status) const;
 
   // A new connection to the same address.
-  std::shared_ptr<Connection> Another() const {
-    return std::make_shared<Connection>(target_, credentials_);
+  std::shared_ptr<Connection> ForChunks() const {
+    return std::make_shared<Connection>(target_, credentials_, /*for_chunks=*/true);
   }
 
   const Target& target() const { return target_; }
@@ -62,6 +62,7 @@ class Connection {
   const std::string proxy_variable_;  // Empty without a proxy.
   const std::shared_ptr<grpc::Channel> channel_;
   const std::unique_ptr<Stub> stub_;
+  const bool for_chunks_;
   std::atomic<int> calls_ = 0;  // Unary ones in flight.
 };
 

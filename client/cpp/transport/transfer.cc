@@ -69,7 +69,7 @@ Response Transfers::Send(const Request& request, int64_t bytes, Deadline deadlin
   if (bytes <= kSmallChunkBytes) return control_->Call<Response>(request, deadline);
   std::unique_lock lock(mutex_);
   std::shared_ptr<Connection>& slot = bulk_[turn_++ % bulk_.size()];
-  if (!slot) slot = control_->Another();
+  if (!slot) slot = control_->ForChunks();
   const std::shared_ptr<Connection> connection = slot;
   lock.unlock();
   try {
@@ -96,6 +96,10 @@ void Transfers::ForEachChunk(int64_t chunks, int64_t total_bytes, const CallCont
     const std::lock_guard lock(progress_mutex);
     context.options.progress(done += moved, total_bytes);
   });
+}
+
+v1::ExecuteResponse Transfers::Execute(const v1::ExecuteRequest& request, Deadline deadline) {
+  return Send<v1::ExecuteResponse>(request, chunk_bytes_, deadline);
 }
 
 void Transfers::Write(std::span<const Upload> uploads, const CallContext& context) {

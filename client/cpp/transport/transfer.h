@@ -15,6 +15,7 @@
 #include "client/cpp/transport/thread_pool.h"
 #include "gemmd/bytes.h"
 #include "gemmd/options.h"
+#include "gemmd/v1/program.pb.h"
 
 namespace gemmd::client {
 
@@ -50,15 +51,18 @@ class Transfers {
   void Write(std::span<const Upload> uploads, const CallContext& context);
   void Read(std::span<const Download> downloads, const CallContext& context);
 
+  // Runs `move`, which returns the bytes that it moved, for each chunk, in parallel.
+  void ForEachChunk(int64_t chunks, int64_t total_bytes, const CallContext& context,
+                    const std::function<int64_t(int64_t)>& move);
+  // Runs a program that carries a chunk, and is safe to repeat.
+  v1::ExecuteResponse Execute(const v1::ExecuteRequest& request, Deadline deadline);
+
   // Makes present and future transfers fail at their next chunk.
   void Cancel() { cancelled_ = true; }
 
  private:
   template <typename Response, typename Request>
   Response Send(const Request& request, int64_t bytes, Deadline deadline);
-  // Runs `move`, which returns the bytes that it moved, for each chunk.
-  void ForEachChunk(int64_t chunks, int64_t total_bytes, const CallContext& context,
-                    const std::function<int64_t(int64_t)>& move);
 
   const std::shared_ptr<Connection> control_;
   const int64_t chunk_bytes_;

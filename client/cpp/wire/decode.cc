@@ -51,22 +51,6 @@ std::shared_ptr<std::byte> Allocate(int64_t bytes) {
   return {static_cast<std::byte*>(memory), std::free};
 }
 
-// Gives `matrix` host memory of `bytes` bytes, the start of `memory` if that has an address.
-std::span<std::byte> Place(Matrix& matrix, int64_t bytes, std::span<std::byte> memory) {
-  std::shared_ptr<std::byte> owner;
-  if (memory.data() == nullptr) {
-    owner = Allocate(bytes);
-    memory = {owner.get(), static_cast<size_t>(bytes)};
-  } else if (std::ssize(memory) < bytes) {
-    throw Error(ErrorCode::kInvalidArgument,
-                "output.memory has " + std::to_string(memory.size()) +
-                    " bytes but the result needs " + std::to_string(bytes),
-                ErrorReason::kInvalidField);
-  }
-  matrix.source = Bytes(memory.first(bytes), std::move(owner));
-  return memory.first(bytes);
-}
-
 Scales DecodeRecipe(const v1::Scales& field) {
   return {
       static_cast<Recipe>(field.recipe()),
@@ -121,6 +105,21 @@ Matrix DecodeMatrix(const v1::Matrix& field, const std::shared_ptr<Hold>& hold, 
 }
 
 }  // namespace
+
+std::span<std::byte> Place(Matrix& matrix, int64_t bytes, std::span<std::byte> memory) {
+  std::shared_ptr<std::byte> owner;
+  if (memory.data() == nullptr) {
+    owner = Allocate(bytes);
+    memory = {owner.get(), static_cast<size_t>(bytes)};
+  } else if (std::ssize(memory) < bytes) {
+    throw Error(ErrorCode::kInvalidArgument,
+                "output.memory has " + std::to_string(memory.size()) +
+                    " bytes but the result needs " + std::to_string(bytes),
+                ErrorReason::kInvalidField);
+  }
+  matrix.source = Bytes(memory.first(bytes), std::move(owner));
+  return memory.first(bytes);
+}
 
 Matrix Decoder::Take(const v1::Matrix& field) {
   // A result of another kind of op leaves this one's fields unset.

@@ -15,6 +15,9 @@
 
 namespace gemmd::client {
 
+// Gives `matrix` host memory of `bytes` bytes, the start of `memory` if that has an address.
+std::span<std::byte> Place(Matrix& matrix, int64_t bytes, std::span<std::byte> memory);
+
 // Host memory that has been set aside for matrices in buffers, and is not yet filled.
 struct Fetches {
   std::vector<Download> downloads;
