@@ -48,8 +48,8 @@ void SubmitWork(client::Router& router, const MakeWork& make_work, Callback<Prog
   client::Pipeline::Submit(router, std::move(work), std::move(done), options);
 }
 
-// Nothing if the product fails. It changes no buffer, so a unary call can then try again, with the
-// retries and the errors that a blocking call has.
+// Nothing if the product fails in time. It changes no buffer, so a unary call can then try again,
+// with the retries and the errors that a blocking call has.
 std::optional<ProgramResult> TryOnStream(client::Router& router, const Program& product,
                                          const CallOptions& options) {
   const auto promise = std::make_shared<std::promise<Outcome<ProgramResult>>>();
@@ -58,8 +58,9 @@ std::optional<ProgramResult> TryOnStream(client::Router& router, const Program& 
       [promise](Outcome<ProgramResult> outcome) { promise->set_value(std::move(outcome)); },
       options);
   Outcome<ProgramResult> outcome = promise->get_future().get();
-  if (!outcome.ok()) return std::nullopt;
-  return std::move(outcome.value());
+  if (outcome.ok()) return std::move(outcome.value());
+  if (outcome.error().code() == ErrorCode::kDeadlineExceeded) throw Error(outcome.error());
+  return std::nullopt;
 }
 
 }  // namespace

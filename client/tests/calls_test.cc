@@ -1,4 +1,5 @@
 // Every op and buffer call, small enough to travel inline.
+#include <array>
 #include <complex>
 #include <future>
 #include <numeric>
@@ -235,6 +236,7 @@ TEST_P(CallsTest, SharesTheStreamAmongManyBlockingCallersUntilOneSubmits) {
   const std::string refusal = ErrorOf([&] { client().Run(mismatched); }).what();
   auto call_in_a_crowd = [&] {
     std::vector<std::future<void>> callers;
+    callers.reserve(8);
     const Frozen frozen(server());
     for (int caller = 0; caller < 8; ++caller) {
       callers.push_back(std::async(std::launch::async, [&, caller] {
@@ -255,6 +257,21 @@ TEST_P(CallsTest, SharesTheStreamAmongManyBlockingCallersUntilOneSubmits) {
   const double streamed = Served("ExecuteStream");
   call_in_a_crowd().clear();
   EXPECT_EQ(Served("ExecuteStream"), streamed);
+}
+
+TEST_P(CallsTest, EndsEachOfManyBlockingCallsAtItsDeadline) {
+  Restart({});
+  const Gemm product = {.a = Square(), .b = Square()};
+  client().Run(product);
+  const Frozen frozen(server());
+  std::array<std::future<Error>, 8> callers;
+  for (std::future<Error>& caller : callers) {
+    caller = std::async(std::launch::async, [&] {
+      return ErrorOf([&] { client().Run(product, {.timeout = 300ms}); });
+    });
+  }
+  for (std::future<Error>& caller : callers)
+    EXPECT_EQ(caller.get().code(), ErrorCode::kDeadlineExceeded);
 }
 
 TEST(MatrixTest, RefusesShapesAndTypesThatDoNotFit) {
