@@ -21,6 +21,19 @@ int64_t UnitsOf(Merging merging, const Program& program) {
   return merging == Merging::kStackRows ? StackedRows(program.flow()) : 1;
 }
 
+// Each of the equal `parts` of `bytes`, cut or padded to `size`.
+absl::Cord Respaced(absl::Cord bytes, int parts, size_t size) {
+  const size_t given = bytes.size() / parts;
+  if (given == size) return bytes;
+  const std::string padding(size - std::min(given, size), '\0');
+  absl::Cord respaced;
+  for (int part = 0; part < parts; ++part) {
+    respaced.Append(bytes.Subcord(part * given, std::min(given, size)));
+    respaced.Append(padding);
+  }
+  return respaced;
+}
+
 // `member` grown to `size` rows or members. Its inputs are numbered in order of slot.
 Dataflow Stacked(Merging merging, const Program& member, int64_t size) {
   Dataflow flow = member.flow();
@@ -54,7 +67,8 @@ bool CanMerge(Merging merging, const Program& a, const Bindings& a_bindings, con
               const Bindings& b_bindings) {
   return a.merge_key(merging).Matches(b.merge_key(merging)) && a_bindings.repeat == 1 &&
          b_bindings.repeat == 1 &&
-         (merging == Merging::kJoinLists || a_bindings.buffers == b_bindings.buffers);
+         (merging == Merging::kJoinLists ? a_bindings.calls == 1 && b_bindings.calls == 1
+                                         : a_bindings.buffers == b_bindings.buffers);
 }
 
 int64_t PaddedStackSize(int64_t size) {
@@ -72,7 +86,8 @@ MergedCall Merger::Merge(Merging merging, std::span<const Invocation> members) {
 MergedCall Merger::Stack(Merging merging, std::span<const Invocation> members) {
   const Program& first = *members.front().program;
   int64_t size = 0;
-  for (const Invocation& member : members) size += UnitsOf(merging, *member.program);
+  for (const auto [program, bindings] : members)
+    size += UnitsOf(merging, *program) * bindings->calls;
   size = PaddedStackSize(size);
 
   key_ = first.merge_key(merging).bytes();
@@ -83,14 +98,12 @@ MergedCall Merger::Stack(Merging merging, std::span<const Invocation> members) {
     stacks_.Insert(key_, merged.program, merged.program->most_host_bytes());
   }
 
-  static constexpr char kPadding[kMemberAlignment] = {};
   for (const int index : first.transfers()) {
     if (!first.flow().slots[index].uploaded()) continue;
     absl::Cord& input = merged.bindings.inputs.emplace_back();
     for (const auto [program, bindings] : members) {
       const Slot& slot = program->flow().slots[index];
-      input.Append(bindings->inputs[slot.input]);
-      input.Append(std::string_view(kPadding, RoomFor(merging, slot) - slot.bytes));
+      input.Append(Respaced(bindings->inputs[slot.input], bindings->calls, RoomFor(merging, slot)));
     }
   }
   return merged;
@@ -145,8 +158,10 @@ void Merger::Distribute(Merging merging, const MergedCall& merged,
     for (const auto [program, bindings] : members) {
       const Slot& slot = program->flow().slots[index];
       bindings->results.resize(results.size());
-      bindings->results[slot.result] = results[whole.result].Subcord(offset, slot.bytes);
-      offset += RoomFor(merging, slot);
+      const int64_t room = RoomFor(merging, slot) * bindings->calls;
+      bindings->results[slot.result] =
+          Respaced(results[whole.result].Subcord(offset, room), bindings->calls, slot.bytes);
+      offset += room;
     }
   }
 }

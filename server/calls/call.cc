@@ -18,6 +18,8 @@ constexpr int64_t kEnvelopeBytes = 256;
 constexpr int64_t kUncountedProgramBytes = 64 << 10;
 // Taking a buffer from the device's pool and clearing it, beyond its bytes.
 constexpr double kNewBufferSeconds = 20e-6;
+// Of a pack, by one job. More would save nothing, and would overrun a stream's window by more.
+constexpr int64_t kMostTakenAlong = 63;
 
 // The response to every request that becomes a job has such a field.
 v1::CallStats& StatsOf(Message& response) {
@@ -44,6 +46,33 @@ Cost CostOfCall(const Decoded& decoded, int64_t repeat, const Speeds& speeds) {
         kNewBufferSeconds + static_cast<double>(buffer.spec.bytes) / speeds.memory_bytes;
   }
   return cost;
+}
+
+// How many of the calls that are `left` in a pack can share the job of the one before them. Calls
+// that the merger would stack anyway then cost no decoding, scheduling or message each.
+int MostToTakeAlong(const Decoded& decoded, int left, int64_t reply_room) {
+  const Program& program = *decoded.program;
+  if (left == 0 || !program.stacking() || !decoded.reusable || !decoded.new_buffers.empty() ||
+      !decoded.reply.only_bytes() || !program.flow().checks.empty())
+    return 0;
+  const Cost& cost = program.cost();
+  const double by_time = (kShortJobSeconds - cost.seconds) / cost.own_seconds;
+  const int64_t by_size = reply_room / std::max<int64_t>(decoded.delivered_bytes, 1);
+  const double most = std::min<int64_t>({left, by_size, kMostTakenAlong});
+  return static_cast<int>(by_time < most ? std::max(by_time, 0.0) : most);
+}
+
+void TakeAlong(int more, PackedCalls& pack, const Arguments& arguments, Job& job) {
+  auto input = job.bindings.inputs.begin();
+  for (const v1::Matrix* matrix : arguments.payloads()) *input++ = pack.DataOf(*matrix, more);
+  for (; input != job.bindings.inputs.end(); ++input) *input = Repeated(*input, 1 + more);
+  pack.Skip(more);
+  job.bindings.calls += more;
+  Cost& cost = job.cost;
+  cost.seconds += more * cost.own_seconds;
+  cost.own_seconds *= 1 + more;
+  cost.upload_bytes *= 1 + more;
+  cost.reply_bytes *= 1 + more;
 }
 
 bool MayHaveWritten(const absl::Status& status) {
@@ -135,7 +164,7 @@ void Call::Answer(std::unique_ptr<Call> call, const v1::CallOptions& options,
 }
 
 std::optional<Job> Call::Start(std::unique_ptr<Call> call, Message& request,
-                               const v1::CallOptions& options) {
+                               const v1::CallOptions& options, PackedCalls* pack) {
   const nvtx3::scoped_range range("decode");
   call = UnlessRepeated(std::move(call), options);
   if (!call) return std::nullopt;
@@ -144,7 +173,7 @@ std::optional<Job> Call::Start(std::unique_ptr<Call> call, Message& request,
   const absl::Status status = call->WithContext([&](const Programs::Context& context) {
     return call->account_.programs.Bind(context, request, call->response_, bound);
   });
-  absl::StatusOr<Job> job = status.ok() ? call->Admit(request, bound) : status;
+  absl::StatusOr<Job> job = status.ok() ? call->Admit(request, bound, pack) : status;
   if (!job.ok()) {
     std::vector<FailedWrites::Write> writes = FailedWrites::Of(bound.arguments);
     bound = {};
@@ -178,7 +207,7 @@ absl::StatusOr<Budget::Reservation> Call::Hold(Services& services, Account& acco
       services.scheduler.RetryDelay(account.tenant));
 }
 
-absl::StatusOr<Job> Call::Admit(const Message& request, Programs::Bound& bound) {
+absl::StatusOr<Job> Call::Admit(const Message& request, Programs::Bound& bound, PackedCalls* pack) {
   const Limits& limits = services_.limits;
   const Decoded& decoded = *bound.decoded;
   const int64_t reply_bytes = decoded.delivered_bytes + decoded.template_bytes + kEnvelopeBytes;
@@ -198,11 +227,23 @@ absl::StatusOr<Job> Call::Admit(const Message& request, Programs::Bound& bound) 
   const int64_t program_bytes =
       std::max<int64_t>(decoded.program->host_bytes() - kUncountedProgramBytes, 0) /
       std::max<int64_t>(bound.decoded.use_count() - 1, 1);
-  ABSL_ASSIGN_OR_RETURN(
-      held_, Hold(services_, account_, cost.upload_bytes + decoded.delivered_bytes + program_bytes,
-                  "the request and its reply"));
+  auto hold = [&](int calls) {
+    return Hold(services_, account_,
+                calls * (cost.upload_bytes + decoded.delivered_bytes) + program_bytes,
+                "the request and its reply");
+  };
+  int more = pack != nullptr && repeat == 1
+                 ? MostToTakeAlong(decoded, pack->left(), limits.max_message_bytes - reply_bytes)
+                 : 0;
+  absl::StatusOr<Budget::Reservation> held = hold(1 + more);
+  while (!held.ok() && more > 0) held = hold(1 + (more /= 2));
+  ABSL_ASSIGN_OR_RETURN(held_, std::move(held));
 
   Job job = {decoded.program, bound.bindings(), cost, deadline_};
+  if (more > 0) {
+    TakeAlong(more, *pack, bound.arguments, job);
+    calls_ += more;
+  }
   job.bindings.repeat = repeat;
   job.bindings.tenant = account_.tenant;
   buffers_ = bound.arguments.TakeBuffers();
@@ -243,15 +284,13 @@ void Call::Deliver(const Outcome& outcome, Job& job) {
   stats.set_batch_size(outcome.batch_size);
   stats.set_kernel(outcome.executable->kernel_names());
 
-  services_.metrics.RecordJob(outcome.queued, job.cost.upload_bytes, job.cost.reply_bytes);
+  services_.metrics.RecordJob(calls_, outcome.queued, job.cost.upload_bytes, job.cost.reply_bytes);
   for (const auto& [type, flops] : job.program->flops())
-    services_.metrics.RecordFlops(type, flops * static_cast<double>(job.bindings.repeat));
+    services_.metrics.RecordFlops(type, flops * static_cast<double>(job.bindings.repeat * calls_));
 }
 
 void Call::Done(const Outcome& outcome, Job& job) {
-  Ending ending = {.status = outcome.status,
-                   .batched = outcome.batch_size > 1,
-                   .only_bytes = decoded_->reply.only_bytes()};
+  Ending ending = {.status = outcome.status, .batched = outcome.batch_size > calls_};
   if (outcome.status.ok()) {
     Deliver(outcome, job);
   } else {
@@ -278,7 +317,7 @@ void Call::End(Ending ending) {
   if (!status.ok() && ReasonOf(status) == Reason::kDeviceFailed && !services_.scheduler.failed()) {
     services_.scheduler.Fail(status);
   }
-  metrics_.Record(status.code(), absl::Now() - start_);
+  metrics_.Record(status.code(), absl::Now() - start_, calls_);
   ending.held = std::move(held_);
   Respond(std::move(ending));
 }

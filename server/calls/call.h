@@ -9,6 +9,7 @@
 
 #include "gemmd/v1/call.pb.h"
 #include "server/calls/failed_writes.h"
+#include "server/calls/packed_calls.h"
 #include "server/calls/services.h"
 #include "server/scheduler/job.h"
 
@@ -27,9 +28,10 @@ class Call : public JobListener {
         deadline_(deadline) {}
 
   // Admits a request that the device has to run. Returns its job, unless the call is refused or is
-  // a repeat. Nothing points into `request` afterwards.
+  // a repeat. Nothing points into `request` afterwards. If `request` is the latest call of a
+  // `pack`, the job may take some of the following ones along, and then this answers them all.
   static std::optional<Job> Start(std::unique_ptr<Call> call, Message& request,
-                                  const v1::CallOptions& options);
+                                  const v1::CallOptions& options, PackedCalls* pack = nullptr);
 
   // Serves a request that `serve` can answer at once.
   static void Answer(std::unique_ptr<Call> call, const v1::CallOptions& options,
@@ -44,6 +46,8 @@ class Call : public JobListener {
   absl::Status BeforeRun(Job& job) override;
   void Done(const Outcome& outcome, Job& job) final;
 
+  // How many calls it answers.
+  int calls() const { return calls_; }
   // The host memory that an admitted call has reserved.
   int64_t held_bytes() const { return held_.amount(); }
 
@@ -53,8 +57,7 @@ class Call : public JobListener {
     // Covers the request and the response, and should be kept until the response is sent.
     Budget::Reservation held;
     std::vector<FailedWrites::Write> failed_writes;
-    bool batched = false;     // Whether its lane has other calls to answer too.
-    bool only_bytes = false;  // Whether calls of its program differ only in the bytes of matrices.
+    bool batched = false;  // Whether its lane has other calls to answer too.
   };
   virtual void Respond(Ending ending) = 0;
   // Called before and during any part of Start or Answer that may take long. Returns whether the
@@ -67,7 +70,7 @@ class Call : public JobListener {
                                               const v1::CallOptions& options);
   void Repeat(const RequestLog::Record* first);
   absl::Status WithContext(absl::FunctionRef<absl::Status(const Programs::Context&)> work);
-  absl::StatusOr<Job> Admit(const Message& request, Programs::Bound& bound);
+  absl::StatusOr<Job> Admit(const Message& request, Programs::Bound& bound, PackedCalls* pack);
   void Deliver(const Outcome& outcome, Job& job);
   void End(Ending ending);
 
@@ -78,6 +81,7 @@ class Call : public JobListener {
   const absl::Time deadline_;
   const absl::Time start_ = absl::Now();
 
+  int calls_ = 1;
   std::optional<RequestLog::Key> request_key_;
   Budget::Reservation held_;
   std::shared_ptr<const Decoded> decoded_;

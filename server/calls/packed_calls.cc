@@ -1,9 +1,6 @@
 #include "server/calls/packed_calls.h"
 
-#include <algorithm>
-
 #include "server/decode/field.h"
-#include "server/decode/reply_template.h"
 
 namespace gemmd::server {
 namespace {
@@ -14,7 +11,7 @@ constexpr uint32_t kMostCalls = 65536;
 
 PackedCalls::PackedCalls(v1::TaggedProgram& entry) : entry_(entry) {
   if (entry.calls() < 2 || entry.calls() > kMostCalls) return;
-  calls_ = entry.calls();
+  calls_ = static_cast<int>(entry.calls());
   if (!valid_.ok()) return;
   for (const v1::Matrix& input : entry.prepared().inputs()) payloads_.push_back(input.data());
 }
@@ -51,12 +48,19 @@ absl::Status PackedCalls::Next() {
   return valid_;
 }
 
-bool JoinResults(const v1::TaggedResult& next, v1::TaggedResult& run) {
-  const uint32_t calls = std::max<uint32_t>(run.calls(), 1);
-  if (next.tag() != run.tag() + calls) return false;
-  AppendPayloads(next.response(), *run.mutable_response());
-  run.set_calls(calls + 1);
-  return true;
+absl::Cord PackedCalls::DataOf(const v1::Matrix& matrix, int more) const {
+  const size_t bytes = matrix.data().size();
+  for (int i = 0; i < std::ssize(payloads_); ++i) {
+    if (&matrix == &entry_.prepared().inputs(i))
+      return payloads_[i].Subcord((taken_ - 1) * bytes, (1 + more) * bytes);
+  }
+  return Repeated(matrix.data(), 1 + more);
+}
+
+absl::Cord Repeated(const absl::Cord& bytes, int count) {
+  absl::Cord copies;
+  for (int i = 0; i < count; ++i) copies.Append(bytes);
+  return copies;
 }
 
 }  // namespace gemmd::server

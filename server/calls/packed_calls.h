@@ -1,7 +1,6 @@
-// Several calls of a prepared program that travel on a stream as one entry, and their results.
+// Several calls of a prepared program that travel on a stream as one entry.
 #pragma once
 
-#include <cstdint>
 #include <vector>
 
 #include <absl/status/status.h>
@@ -16,24 +15,27 @@ class PackedCalls {
  public:
   explicit PackedCalls(v1::TaggedProgram& entry);
 
-  uint32_t taken() const { return taken_; }
-  bool done() const { return taken_ == calls_; }
+  int taken() const { return taken_; }
+  int left() const { return calls_ - taken_; }
 
   // Leaves only the next call's inputs in the entry. An error is that call's outcome.
   absl::Status Next();
+  // The `data` of one of the entry's matrices, for that call and the `more` after it, end to end.
+  absl::Cord DataOf(const v1::Matrix& matrix, int more) const;
+  // Passes over calls that have joined that one.
+  void Skip(int more) { taken_ += more; }
 
  private:
   absl::Status Check() const;
 
   v1::TaggedProgram& entry_;
   const absl::Status valid_ = Check();
-  uint32_t calls_ = 1;
-  uint32_t taken_ = 0;
+  int calls_ = 1;
+  int taken_ = 0;
   std::vector<absl::Cord> payloads_;  // Of all calls, for each input.
 };
 
-// Adds `next` to `run`, if it has the tag after run's last. Both are successes of one entry, and
-// differ only in their payloads.
-bool JoinResults(const v1::TaggedResult& next, v1::TaggedResult& run);
+// `count` copies of `bytes`, which share its memory.
+absl::Cord Repeated(const absl::Cord& bytes, int count);
 
 }  // namespace gemmd::server

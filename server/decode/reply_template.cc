@@ -3,7 +3,6 @@
 #include <cstring>
 
 #include <absl/container/flat_hash_map.h>
-#include <absl/container/inlined_vector.h>
 
 #include "gemmd/v1/buffer.pb.h"
 #include "server/decode/numbers_wire.h"
@@ -62,23 +61,6 @@ void ReplyTemplate::Fill(Message& response, Bindings& bindings,
       case Delivery::Kind::kBufferId:
         return Writable(*As<v1::BufferRef>(part)).set_id(id_of(delivery.index));
     }
-  });
-}
-
-void AppendPayloads(const Message& from, Message& to) {
-  absl::InlinedVector<const v1::Matrix*, 4> matrices;
-  ForEachNested(from, [&](const Message& part, const Message&) {
-    if (const auto* matrix = As<v1::Matrix>(part)) matrices.push_back(matrix);
-  });
-  auto next = matrices.begin();
-  ForEachNested(to, [&](const Message& part, const Message&) {
-    const auto* matrix = As<v1::Matrix>(part);
-    if (matrix == nullptr) return;
-    // Left with one owner, the cord grows in place.
-    absl::Cord data = matrix->data();
-    Writable(*matrix).set_data(absl::Cord());
-    data.Append((*next++)->data());
-    Writable(*matrix).set_data(data);
   });
 }
 

@@ -51,7 +51,4 @@ class ReplyTemplate {
   bool only_bytes_ = true;
 };
 
-// Appends each `data` of `from` to that of `to`. Both were filled by one template.
-void AppendPayloads(const Message& from, Message& to);
-
 }  // namespace gemmd::server

@@ -35,9 +35,9 @@ class PrometheusRpcMetrics final : public RpcMetrics {
     CounterFor(absl::StatusCode::kOk);
   }
 
-  void Record(absl::StatusCode code, absl::Duration duration) override {
-    CounterFor(code).Increment();
-    duration_.Observe(absl::ToDoubleSeconds(duration));
+  void Record(absl::StatusCode code, absl::Duration duration, int calls) override {
+    CounterFor(code).Increment(calls);
+    for (int i = 0; i < calls; ++i) duration_.Observe(absl::ToDoubleSeconds(duration));
   }
 
  private:
@@ -179,8 +179,8 @@ RpcMetrics& Metrics::Rpc(const std::string& name) {
   return state_->rpcs.emplace_back(name, state_->requests, state_->durations);
 }
 
-void Metrics::RecordJob(absl::Duration queued, int64_t bytes_in, int64_t bytes_out) {
-  state_->queue.Observe(absl::ToDoubleSeconds(queued));
+void Metrics::RecordJob(int calls, absl::Duration queued, int64_t bytes_in, int64_t bytes_out) {
+  for (int i = 0; i < calls; ++i) state_->queue.Observe(absl::ToDoubleSeconds(queued));
   state_->bytes_in.Increment(static_cast<double>(bytes_in));
   state_->bytes_out.Increment(static_cast<double>(bytes_out));
 }
@@ -189,9 +189,9 @@ void Metrics::RecordFlops(DataType type, double flops) {
   state_->flops_by_type[static_cast<int>(type) - 1]->Increment(flops);
 }
 
-void Metrics::RecordRun(int jobs, int64_t rounds, const Executable& executable,
+void Metrics::RecordRun(int calls, int64_t rounds, const Executable& executable,
                         const RunReport& report, absl::Duration busy) {
-  state_->batch_size.Observe(jobs);
+  state_->batch_size.Observe(calls);
   state_->copy_in.Observe(report.copy_in_seconds);
   state_->compute.Observe(report.compute_seconds);
   state_->copy_out.Observe(report.copy_out_seconds);

@@ -17,7 +17,7 @@ namespace gemmd::server {
 class RpcMetrics {
  public:
   virtual ~RpcMetrics() = default;
-  virtual void Record(absl::StatusCode code, absl::Duration duration) = 0;
+  virtual void Record(absl::StatusCode code, absl::Duration duration, int calls) = 0;
 };
 
 // What is in use at one moment.
@@ -49,10 +49,10 @@ class Metrics {
   RpcMetrics& Rpc(const std::string& name);
 
   // A job that succeeded, and the products in it by the type of their left operand.
-  void RecordJob(absl::Duration queued, int64_t bytes_in, int64_t bytes_out);
+  void RecordJob(int calls, absl::Duration queued, int64_t bytes_in, int64_t bytes_out);
   void RecordFlops(DataType type, double flops);
   // One run of a lane, whose steps ran `rounds` times.
-  void RecordRun(int jobs, int64_t rounds, const Executable& executable, const RunReport& report,
+  void RecordRun(int calls, int64_t rounds, const Executable& executable, const RunReport& report,
                  absl::Duration busy);
 
   // The text that /metrics serves.

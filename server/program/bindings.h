@@ -19,7 +19,10 @@ struct Bindings {
   absl::InlinedVector<std::shared_ptr<Memory>, 4> buffers;
   absl::InlinedVector<absl::Cord, 2> results;  // Set by the run.
   int64_t repeat = 1;                          // How many times the steps run.
-  std::string_view tenant;                     // Who pays for what the device keeps for later runs.
+  // Above 1, these stand for a pack of calls of a program that stacks: each input and result has
+  // that many equal parts. Only the merger takes such bindings.
+  int calls = 1;
+  std::string_view tenant;  // Who pays for what the device keeps for later runs.
 };
 
 }  // namespace gemmd::server

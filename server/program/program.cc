@@ -44,6 +44,13 @@ absl::StatusOr<std::shared_ptr<const Executable>> Program::Compiled(Compiler& co
   return executable_;
 }
 
+std::optional<Merging> Program::stacking() const {
+  for (const Merging merging : {Merging::kStackRows, Merging::kStackBatch}) {
+    if (merge_key(merging)) return merging;
+  }
+  return std::nullopt;
+}
+
 absl::Status Program::CheckResults(const Bindings& bindings) const {
   for (const DeviceCheck& check : flow_.checks) {
     const auto bytes = bindings.results[check.result].Chars();

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <memory>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -32,6 +33,8 @@ class Program {
   // Whether it reads and writes some byte of a buffer, so that it cannot start again.
   bool updates_in_place() const { return updates_in_place_; }
   const MergeKey& merge_key(Merging merging) const { return keys_[static_cast<int>(merging)]; }
+  // The best way to run several of its own calls as one, if they can be stacked.
+  std::optional<Merging> stacking() const;
   // The slots that have an input or a result, ascending.
   std::span<const int> transfers() const { return transfers_; }
 

@@ -6,24 +6,33 @@
 
 namespace gemmd::server {
 
-BatchRunner::Runs BatchRunner::Run(Merging merging, std::span<const Invocation> calls,
+BatchRunner::Runs BatchRunner::Run(Merging merging, std::span<const Invocation> jobs,
                                    Interrupt while_compiling, Checkpoint while_running) {
   Runs runs;
-  if (calls.size() > 1) {
-    MergedCall merged = merger_.Merge(merging, calls);
-    LaneRun run = RunOne(*merged.program, merged.bindings, while_compiling, while_running);
-    if (run.report.ok()) Merger::Distribute(merging, merged, calls);
+  if (jobs.size() > 1) {
+    LaneRun run = RunMerged(merging, jobs, while_compiling, while_running);
     const Reason reason = ReasonOf(run.report.status());
     if (reason != Reason::kOutOfMemory && reason != Reason::kLimitExceeded) {
-      run.calls = static_cast<int>(calls.size());
       runs.push_back(std::move(run));
       return runs;
     }
   }
-  for (const auto [program, bindings] : calls) {
-    runs.push_back(RunOne(*program, *bindings, while_compiling, while_running));
+  for (const Invocation& job : jobs) {
+    runs.push_back(job.bindings->calls > 1
+                       ? RunMerged(job.program->stacking().value_or(merging), {&job, 1},
+                                   while_compiling, while_running)
+                       : RunOne(*job.program, *job.bindings, while_compiling, while_running));
   }
   return runs;
+}
+
+BatchRunner::LaneRun BatchRunner::RunMerged(Merging merging, std::span<const Invocation> jobs,
+                                            Interrupt while_compiling, Checkpoint while_running) {
+  MergedCall merged = merger_.Merge(merging, jobs);
+  LaneRun run = RunOne(*merged.program, merged.bindings, while_compiling, while_running);
+  if (run.report.ok()) Merger::Distribute(merging, merged, jobs);
+  run.jobs = static_cast<int>(jobs.size());
+  return run;
 }
 
 BatchRunner::LaneRun BatchRunner::RunOne(const Program& program, Bindings& bindings,

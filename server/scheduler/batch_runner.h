@@ -14,9 +14,9 @@ namespace gemmd::server {
 // Used by one thread at a time.
 class BatchRunner {
  public:
-  // One run of the lane, which served the next `calls` calls.
+  // One run of the lane, which served the next `jobs` jobs.
   struct LaneRun {
-    int calls;
+    int jobs;
     std::shared_ptr<const Executable> executable;
     absl::StatusOr<RunReport> report;
   };
@@ -25,11 +25,13 @@ class BatchRunner {
   BatchRunner(Compiler& compiler, const Speeds& speeds, std::unique_ptr<Lane> lane)
       : compiler_(compiler), merger_(speeds), lane_(std::move(lane)) {}
 
-  // Runs `calls` merged into one, or one by one if that is too large for the device.
-  Runs Run(Merging merging, std::span<const Invocation> calls, Interrupt while_compiling,
+  // Runs `jobs` merged into one, or one by one if that is too large for the device.
+  Runs Run(Merging merging, std::span<const Invocation> jobs, Interrupt while_compiling,
            Checkpoint while_running);
 
  private:
+  LaneRun RunMerged(Merging merging, std::span<const Invocation> jobs, Interrupt while_compiling,
+                    Checkpoint while_running);
   LaneRun RunOne(const Program& program, Bindings& bindings, Interrupt while_compiling,
                  Checkpoint while_running);
   absl::StatusOr<RunReport> RunCheckedRounds(const Program& program, const Executable& executable,

@@ -44,7 +44,7 @@ struct Entry : Hazards::Node {
   std::list<EntryPtr>::iterator place;
 
   bool waiting() const { return state == State::kBlocked || state == State::kReady; }
-  bool is_long() const { return job.cost.seconds > 200e-6; }
+  bool is_long() const { return job.cost.seconds > kShortJobSeconds; }
   // Whether it is worth stopping halfway, and could then run again from the start.
   bool stoppable() const { return is_long() && !job.program->updates_in_place(); }
   bool is_marathon() const { return job.cost.seconds > 50e-3; }

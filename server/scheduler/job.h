@@ -15,6 +15,9 @@
 
 namespace gemmd::server {
 
+// A job that is estimated to take longer does not run on the urgent lane.
+inline constexpr double kShortJobSeconds = 200e-6;
+
 struct Outcome {
   absl::Status status;
   // The rest is set when the status is OK.

@@ -446,10 +446,15 @@ void Scheduler::RunOn(Worker& worker, const FairQueue::Batch& batch) {
   auto next = entries.begin();
   for (const auto& [size, executable, report] : runs) {
     if (!report.ok() && ReasonOf(report.status()) == Reason::kDeviceFailed) Fail(report.status());
-    if (report.ok() && options_.on_run)
-      options_.on_run(size, (*next)->job.bindings.repeat, *executable, *report, busy / runs.size());
-    for (Entry* entry : std::span(std::exchange(next, next + size), size)) {
-      entry->outcome = {report.status(), start - entry->admitted, size};
+    const std::span served(std::exchange(next, next + size), size);
+    int batch_size = 0;
+    for (const Entry* entry : served) batch_size += entry->job.bindings.calls;
+    if (report.ok() && options_.on_run) {
+      options_.on_run(batch_size, served[0]->job.bindings.repeat, *executable, *report,
+                      busy / runs.size());
+    }
+    for (Entry* entry : served) {
+      entry->outcome = {report.status(), start - entry->admitted, batch_size};
       if (!report.ok()) continue;
       entry->outcome.status = entry->job.program->CheckResults(entry->job.bindings);
       entry->outcome.report = &*report;

@@ -40,7 +40,7 @@ class Scheduler {
     // small product does.
     absl::Duration spin = absl::Milliseconds(2);
     // Told of each successful run, from a lane's thread, before its jobs are done.
-    std::function<void(int jobs, int64_t rounds, const Executable&, const RunReport&,
+    std::function<void(int calls, int64_t rounds, const Executable&, const RunReport&,
                        absl::Duration busy)>
         on_run;
   };

@@ -2,6 +2,7 @@
 
 #include <deque>
 
+#include <absl/cleanup/cleanup.h>
 #include <absl/container/flat_hash_map.h>
 
 #include "common/wire/attendant.h"
@@ -139,23 +140,20 @@ class ProgramStreams::Stream final : public ProgramReactor {
     std::vector<Budget::Reservation> held;
     int64_t bytes = 0;
     int64_t charge = 0;
-    std::optional<uint64_t>
-        open_pack;  // Set if the next call of this pack can join the last result.
   };
 
   class ProgramCall final : public Call {
    public:
-    // `pack` is the sequence number of the first of the calls that came as one entry.
-    ProgramCall(Stream& stream, const v1::TaggedProgram& program, uint64_t pack,
-                absl::Time deadline, std::unique_ptr<v1::TaggedResult> result)
+    // It is call number `index` of the entry `program`.
+    ProgramCall(Stream& stream, const v1::TaggedProgram& program, int index, absl::Time deadline,
+                std::unique_ptr<v1::TaggedResult> result)
         : Call(stream.services_, stream.owner_.metrics_, stream.account_,
                *result->mutable_response(), deadline),
           stream_(stream),
           result_(std::move(result)),
-          pack_(pack),
           sequence_(stream.programs_seen_++),
           failures_seen_(program.failures_seen()) {
-      result_->set_tag(program.tag() + (sequence_ - pack));
+      result_->set_tag(program.tag() + index);
     }
 
     absl::Status BeforeRun(Job& job) override {
@@ -188,20 +186,18 @@ class ProgramStreams::Stream final : public ProgramReactor {
         if (const auto delay = RetryDelayOf(status))
           SetDuration(*delay, *error.mutable_retry_delay());
       }
+      if (calls() > 1) result_->set_calls(calls());
       const auto bytes = static_cast<int64_t>(result_->ByteSizeLong());
-      const bool joinable = status.ok() && ending.only_bytes;
 
       const absl::MutexLock lock(stream_.mutex_);
       if (!status.ok()) {
-        stream_.failed_writes_.Add(ending.failed_writes, sequence_, stream_.failures_++);
+        stream_.failed_writes_.Add(ending.failed_writes, sequence_, stream_.failures_);
+        stream_.failures_ += calls();
         stream_.any_failure_ = true;
       }
       stream_.tickets_.erase(sequence_);
       Outgoing& message = stream_.RoomFor(bytes);
-      auto& results = *message.response.mutable_results();
-      if (!joinable || message.open_pack != pack_ || !JoinResults(*result_, *results.rbegin()))
-        results.AddAllocated(result_.release());
-      message.open_pack = joinable ? std::optional(pack_) : std::nullopt;
+      message.response.mutable_results()->AddAllocated(result_.release());
       message.held.push_back(std::move(ending.held));
       message.charge += charge_;
     }
@@ -214,7 +210,6 @@ class ProgramStreams::Stream final : public ProgramReactor {
     friend class Stream;
     Stream& stream_;
     std::unique_ptr<v1::TaggedResult> result_;
-    const uint64_t pack_;
     const uint64_t sequence_;
     const uint64_t failures_seen_;
     int64_t charge_ = kLeastCharge;
@@ -244,22 +239,21 @@ class ProgramStreams::Stream final : public ProgramReactor {
     StartRead(&bytes_);
   }
 
-  // Decodes the arrival's next call, and returns what it adds to the window beyond the least
-  // charge.
+  // Decodes the arrival's next job, and returns what it adds to the window beyond the least charge.
   int64_t Decode(Arrival& arrival, std::vector<Job>& jobs, std::vector<uint64_t>& sequences) {
     v1::TaggedProgram& program = *arrival.request.mutable_programs(arrival.next_program);
     if (!arrival.calls) arrival.calls.emplace(program);
     const absl::Time deadline =
         program.has_timeout() ? std::min(deadline_, arrival.time + ToDuration(program.timeout()))
                               : deadline_;
-    auto call =
-        std::make_unique<ProgramCall>(*this, program, programs_seen_ - arrival.calls->taken(),
-                                      deadline, std::make_unique<v1::TaggedResult>());
+    auto call = std::make_unique<ProgramCall>(*this, program, arrival.calls->taken(), deadline,
+                                              std::make_unique<v1::TaggedResult>());
     const absl::Status valid = arrival.calls->Next();
-    if (arrival.calls->done()) {
+    const absl::Cleanup advance = [&] {
+      if (arrival.calls->left() > 0) return;
       arrival.calls.reset();
       ++arrival.next_program;
-    }
+    };
     if (!valid.ok()) {
       Call::Refuse(std::move(call), valid);
       return 0;
@@ -268,10 +262,10 @@ class ProgramStreams::Stream final : public ProgramReactor {
     std::optional<Job> job =
         program.has_prepared()
             ? Call::Start(std::move(call), *program.mutable_prepared(),
-                          program.prepared().options())
+                          program.prepared().options(), &*arrival.calls)
             : Call::Start(std::move(call), *program.mutable_program(), program.program().options());
     if (!job) return 0;
-    admitted.charge_ = std::max(kLeastCharge, admitted.held_bytes());
+    admitted.charge_ = std::max(kLeastCharge * admitted.calls(), admitted.held_bytes());
     sequences.push_back(admitted.sequence_);
     jobs.push_back(*std::move(job));
     return admitted.charge_ - kLeastCharge;
@@ -303,7 +297,8 @@ class ProgramStreams::Stream final : public ProgramReactor {
       }
       for (const uint64_t sequence : sequences) tickets_[sequence];
       // A caller that waits for each answer is served on this thread.
-      const bool alone = jobs.size() == 1 && unanswered_ == 1 && arrivals_.empty();
+      const bool alone =
+          jobs.size() == 1 && jobs[0].bindings.calls == 1 && unanswered_ == 1 && arrivals_.empty();
       mutex_.unlock();
       const std::vector<Scheduler::Ticket> tickets =
           alone ? std::vector{services_.scheduler.RunOrSubmit(std::move(jobs[0]))}

@@ -16,7 +16,7 @@ class Refusal final : public Reactor {
  public:
   Refusal(const grpc::ServerContextBase& context, const absl::Status& why, RpcMetrics& metrics) {
     LOG(WARNING) << "refused a call from " << context.peer() << ": " << why.message();
-    metrics.Record(why.code(), absl::ZeroDuration());
+    metrics.Record(why.code(), absl::ZeroDuration(), /*calls=*/1);
     this->Finish(ToGrpc(why));
   }
 

@@ -222,6 +222,37 @@ TEST_P(PreparedTest, AStreamCarriesManyCallsInOneEntry) {
                                                          {kCalls + 4, kUnknown}}));
 }
 
+// Neither the inputs nor the constants fill whole vectors, so the stack has padding between calls.
+TEST_P(PreparedTest, PackedCallsRunTogetherAndCountOneByOne) {
+  constexpr int kCalls = 7;
+  std::vector<float> rows;
+  for (int i = 0; i < kCalls; ++i) rows.insert(rows.end(), {1.0F * i, 1000});
+  for (const bool reproducible : {false, true}) {
+    v1::ExecuteStreamRequest request;
+    v1::TaggedProgram& entry = *request.add_programs();
+    entry.set_calls(kCalls);
+    *entry.mutable_prepared() = RunOf(server().Call(Scaling(3)).handle(), rows);
+    entry.mutable_prepared()->mutable_options()->set_reproducible(reproducible);
+    const double before = server().Metric("gemmd_requests_total");
+    const auto stream = server().OpenStream();
+    stream->Write(request);
+    stream->WritesDone();
+
+    std::vector<float> got(kCalls);
+    while (const auto message = stream->Read()) {
+      for (const v1::TaggedResult& result : message->results()) {
+        const v1::ExecuteResponse& response = result.response();
+        EXPECT_EQ(response.stats().batch_size(), reproducible ? 1 : kCalls);
+        const std::vector<float> sums = FloatsIn(response.results(0).elementwise().output().data());
+        ASSERT_EQ(sums.size(), reproducible ? 1 : kCalls);
+        std::ranges::copy(sums, &got.at(result.tag()));
+      }
+    }
+    EXPECT_THAT(got, ElementsAre(100, 103, 106, 109, 112, 115, 118));
+    EXPECT_EQ(server().Metric("gemmd_requests_total") - before, kCalls);
+  }
+}
+
 TEST_P(PreparedTest, AHandleIsOfNoUseElsewhere) {
   const auto other = StartServer();
   EXPECT_TRUE(Refused(other->Try(RunOf(server().Call(Scaling(2)).handle(), {1, 2})), kUnknown,
