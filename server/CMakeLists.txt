@@ -86,7 +86,7 @@ gemmd_layer(gemmd_cpu backend/cpu/
 target_include_directories(gemmd_cpu SYSTEM PRIVATE ${OpenBLAS_INCLUDE_DIRS})
 gemmd_layer(gemmd_cuda backend/cuda/
   SOURCES cuda_backend.cc cuda_executable.cc gpu.cc lt_descriptors.cc lt_import.cc lt_library.cc
-    memory_pool.cc run/cuda_lane.cc run/graph_recorder.cc run/launcher.cc run/lt_runner.cc
+    memory_pool.cc reserve.cc run/cuda_lane.cc run/graph_recorder.cc run/launcher.cc run/lt_runner.cc
     run/reply_blocks.cc run/staging.cc run/warm_up.cc
   USES gemmd_planner gemmd_probe gemmd_kernels gemmd_cuda_headers absl::check)
 gemmd_layer(gemmd_probe backend/cuda/run/

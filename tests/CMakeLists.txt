@@ -39,7 +39,7 @@ gemmd_test(serving_test
   SOURCES serving/batching_test.cc serving/buffers_test.cc serving/certificates.cc
     serving/connections_test.cc serving/faults_test.cc serving/limits_test.cc
     serving/operations_test.cc serving/preload_test.cc serving/prepared_test.cc
-    serving/names_test.cc serving/process_test.cc
+    serving/names_test.cc serving/neighbours_test.cc serving/process_test.cc
     serving/shared_memory_test.cc serving/stream_test.cc serving/tenants_test.cc serving/tls_test.cc
   LIBRARIES gemmd_test_support nlohmann_json::nlohmann_json OpenSSL::Crypto)
 gemmd_unity(serving_test)

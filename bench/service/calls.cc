@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <future>
+#include <thread>
 
 #include <grpcpp/create_channel.h>
 
@@ -203,7 +204,11 @@ void Neighbour(BenchFixture& fixture, const Reporter& report) {
     tails.push_back(tail.get());
     return rate;
   };
-  const Pair rate = Interleave(2, beside, [&] { return large.Run().per_second(); });
+  const auto alone = [&] {
+    std::this_thread::sleep_for(Seconds(1.1));  // Until the server has given up its reserve.
+    return large.Run().per_second();
+  };
+  const Pair rate = Interleave(2, beside, alone);
   Require(large.load().CountWrongResidentResults() == 0, "a resident result is wrong");
   report.LowerIsBetter(
       {fixture.Label("tiny") + ", p99", "the limit", Median(tails) * 1e3, 1, "ms", 1});

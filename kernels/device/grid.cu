@@ -1,3 +1,4 @@
+#include "kernels/device/driver.h"
 #include "kernels/device/grid.cuh"
 
 namespace gemmd::kernels {
@@ -21,6 +22,15 @@ const GpuFacts& CurrentGpu() {
     known_device = device;
   }
   return facts;
+}
+
+int MultiprocessorsOf(cudaStream_t stream) {
+  CUgreenCtx context = nullptr;
+  CUdevResource part = {};
+  if (GEMMD_DRIVER_CALL(cuStreamGetGreenCtx, stream, &context) || context == nullptr ||
+      GEMMD_DRIVER_CALL(cuGreenCtxGetDevResource, context, &part, CU_DEV_RESOURCE_TYPE_SM))
+    return CurrentGpu().multiprocessors;
+  return static_cast<int>(part.sm.smCount);
 }
 
 }  // namespace gemmd::kernels

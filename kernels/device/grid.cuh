@@ -19,6 +19,8 @@ struct GpuFacts {
   bool starts_early = false;  // Whether the code that runs on it has AwaitEarlierKernels.
 };
 const GpuFacts& CurrentGpu();
+// Those that its kernels may use: a green context's stream has fewer than the GPU.
+int MultiprocessorsOf(cudaStream_t stream);
 
 enum class Start {
   kInOrder,

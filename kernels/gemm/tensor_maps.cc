@@ -4,8 +4,7 @@
 #include <array>
 #include <cstdint>
 
-#include <cudaTypedefs.h>
-
+#include "kernels/device/driver.h"
 #include "kernels/gemm/forms.h"
 
 namespace gemmd::kernels {
@@ -14,16 +13,6 @@ namespace {
 // Coordinates are 32-bit, and a box may start a little beyond the matrix.
 constexpr int64_t kMostExtent = (int64_t{1} << 31) - 1024;
 constexpr int64_t kMostStrideBytes = (int64_t{1} << 40) - 16;
-
-// Through the runtime, so that the library loads on a host with no driver.
-PFN_cuTensorMapEncodeTiled_v12000 Encoder() {
-  static const auto encoder = [] {
-    void* function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
-  return encoder;
-}
 
 // In bytes. That of an axis of length 1 means nothing, but must still be valid.
 int64_t StrideBytes(const Tensor& tensor, int64_t extent, int64_t stride) {
@@ -41,7 +30,6 @@ bool IsMappable(const Tensor& tensor) {
 }
 
 cudaError_t MapRows(const Tensor& tensor, int box_rows, CUtensorMap& map) {
-  if (Encoder() == nullptr) return cudaErrorNotSupported;
   const int element_bytes = BitsOf(tensor.type) / 8;
   auto wide = [](int64_t value) { return static_cast<cuuint64_t>(value); };
   const std::array extents = {wide(tensor.cols), wide(tensor.rows), wide(tensor.batch)};
@@ -50,8 +38,9 @@ cudaError_t MapRows(const Tensor& tensor, int box_rows, CUtensorMap& map) {
   const std::array<cuuint32_t, 3> box = {static_cast<cuuint32_t>(kBoxRowBytes / element_bytes),
                                          static_cast<cuuint32_t>(box_rows), 1};
   const std::array<cuuint32_t, 3> steps = {1, 1, 1};
-  const CUresult result = Encoder()(
-      &map, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
+  const CUresult result = GEMMD_DRIVER_CALL(
+      cuTensorMapEncodeTiled, &map,
+      element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
       extents.size(), tensor.data, extents.data(), strides.data(), box.data(), steps.data(),
       CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);

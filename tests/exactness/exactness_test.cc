@@ -83,7 +83,7 @@ class Sweeper {
   }
 
   // Says what is wrong, if any plan is.
-  std::optional<std::string> Check(const Problem& problem, Findings& findings) {
+  std::optional<std::string> Check(const Problem& problem, bool confined, Findings& findings) {
     EveryAlgorithm oracle(library_);
     std::vector<std::string> names;
     std::array<unsigned, 2 * kMostPlans> counts = {};
@@ -94,7 +94,7 @@ class Sweeper {
                                                       oracle, server::NeverInterrupt);
       CHECK_OK(executable) << Describe(problem);
       const absl::Status ran =
-          RunAndCount(problem, **executable, names.empty(), wrong + 2 * names.size());
+          RunAndCount(problem, **executable, names.empty(), confined, wrong + 2 * names.size());
       if (!ran.ok()) return absl::StrCat(ran.message(), ": ", Describe(problem));
       names.push_back((*executable)->kernel_names());
       ++findings.plans;
@@ -121,7 +121,7 @@ class Sweeper {
   std::unique_ptr<Memory> Allocate(int64_t bytes) { return gpu_.pool.Allocate(bytes).value(); }
 
   absl::Status RunAndCount(const Problem& problem, const CudaExecutable& executable, bool first,
-                           unsigned* wrong) {
+                           bool confined, unsigned* wrong) {
     if (executable.scratch_bytes() > scratch_->bytes()) {
       CHECK_EQ(cudaStreamSynchronize(stream()), cudaSuccess);
       scratch_ = Allocate(executable.scratch_bytes());
@@ -143,7 +143,7 @@ class Sweeper {
       CHECK_EQ(kernels::Launch(copy, stream()), cudaSuccess);
     });
     absl::Status status = lane_->Upload(executable, placement);
-    if (status.ok()) status = lane_->Enqueue(executable, placement);
+    if (status.ok()) status = lane_->Enqueue(executable, placement, confined);
     for_each_product([&](const ops::Product<Tensor>& product, const int2* sums) {
       CheckAndPoison(problem.arithmetic.Map(placement), product.results, sums, wrong, stream());
     });
@@ -204,8 +204,11 @@ class ExactnessTest : public testing::Test {
                ++part.shapes) {
             std::seed_seq seed = {int64_t{GTEST_FLAG_GET(random_seed)}, index};
             std::mt19937_64 rng(seed);
-            if (const auto report = sweeper.Check(DrawProblem(rng), part)) {
-              part.wrong.push_back(absl::StrCat("problem ", index, ": ", *report));
+            // A quarter run as they would beside small calls.
+            const bool confined = index % 4 == 3 && gpu().reserve.exists();
+            if (const auto report = sweeper.Check(DrawProblem(rng), confined, part)) {
+              part.wrong.push_back(
+                  absl::StrCat("problem ", index, confined ? ", confined: " : ": ", *report));
               ++wrong;
             }
           }

@@ -99,7 +99,7 @@ int64_t LayOut(Job& job, int multiprocessors, void* workspace) {
 }
 
 cudaError_t LaunchJob(Job job, void* workspace, cudaStream_t stream) {
-  LayOut(job, std::min(CurrentGpu().multiprocessors, kMostMultiprocessors), workspace);
+  LayOut(job, std::min(MultiprocessorsOf(stream), kMostMultiprocessors), workspace);
   if (const cudaError_t error = MapRows(job.packed, job.height, job.packed_map)) return error;
   if (const cudaError_t error = weights::Pack(job, stream)) return error;
   const DataType type = job.packed.type;

@@ -26,6 +26,10 @@ class CudaExecutable final : public Executable {
   const std::vector<Launch>& launches() const { return launches_; }
   const std::vector<double>& step_seconds() const { return step_seconds_; }
   double seconds() const { return seconds_; }
+  // Whether a step can run on fewer multiprocessors than the GPU has, and lose no more than that.
+  bool CanBeConfined(size_t step) const;
+  // Of the longest such step.
+  double longest_confinable_seconds() const { return longest_confinable_seconds_; }
 
   // The arena, and then memory that each launch has to itself while it runs, as for its table.
   int64_t scratch_bytes() const { return arena().bytes() + workspace_bytes_; }
@@ -39,6 +43,7 @@ class CudaExecutable final : public Executable {
   const std::vector<Launch> launches_;
   std::vector<double> step_seconds_;
   double seconds_ = 0;
+  double longest_confinable_seconds_ = 0;
   int64_t workspace_bytes_ = 0;
   int64_t table_bytes_ = 0;
 };

@@ -93,6 +93,7 @@ absl::Status OpenGpu(int device, Gpu& gpu) {
   }
   ABSL_ASSIGN_OR_RETURN(gpu.reply_blocks, ReplyBlocks::Create());
   ABSL_RETURN_IF_ERROR(gpu.pool.Initialize(std::min(kSpareBytes, bytes / 16)));
+  gpu.reserve.Initialize(gpu.traits);
   return gpu.library.Initialize(gpu.traits.defects);
 }
 

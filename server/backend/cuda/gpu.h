@@ -9,6 +9,7 @@
 #include "server/backend/cuda/memory_pool.h"
 #include "server/backend/cuda/plan/algorithm_tuner.h"
 #include "server/backend/cuda/plan/planner.h"
+#include "server/backend/cuda/reserve.h"
 #include "server/backend/cuda/run/reply_blocks.h"
 
 namespace gemmd::server {
@@ -22,6 +23,7 @@ struct Gpu {
   LtLibrary library;
   AlgorithmTuner tuner;
   GraphCache graphs;
+  Reserve reserve;
 };
 
 // Hides every other GPU from the process, so that no thread can touch one by accident. Call it

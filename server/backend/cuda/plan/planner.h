@@ -36,6 +36,8 @@ struct Launch {
   // For kCopy.
   enum class Order : uint8_t {
     kInTurn,
+    // It waits for no step after the first such copy, until a kAfterAll. Later steps wait for it.
+    kAhead,
     kAside,     // Later steps may run beside it. They leave its bytes alone until a kAfterAll.
     kAfterAll,  // It waits for the copies that run aside.
   };

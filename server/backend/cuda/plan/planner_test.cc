@@ -211,12 +211,12 @@ TEST(PlannerTest, SendsALargeResultToSharedMemoryInPanels) {
     const std::vector<Launch> launches = Plan(flow, kHopper, oracle).value();
     for (const Launch& launch : launches)
       orders +=
-          launch.kernel == Launch::Kernel::kCopy ? "tsa"[static_cast<int>(launch.order)] : '*';
+          launch.kernel == Launch::Kernel::kCopy ? "thsa"[static_cast<int>(launch.order)] : '*';
     return orders;
   };
-  // In turn, aside, and after all.
+  // In turn, ahead, aside, and after all.
   EXPECT_EQ(copies(1024), "tt*t");
-  EXPECT_EQ(copies(3072), "tt*st*st*a");
+  EXPECT_EQ(copies(3072), "th*sh*sh*a");
 }
 
 TEST(PlannerTest, StopsWhenItIsInterruptedOrThePlanOutgrowsItsRequest) {

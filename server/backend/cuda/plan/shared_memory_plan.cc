@@ -28,8 +28,8 @@ View OnDevice(PlanBuilder& plan, const View& view, Access access) {
   return copy;
 }
 
-// A product with a large D in shared memory runs in panels of rows. The link carries one panel of D
-// back while the next of A arrives.
+// A product with a large D in shared memory runs in panels of rows. While one is multiplied, the
+// link carries the next of A in and the last of D back.
 bool PlanInPanels(PlanBuilder& plan, const Gemm& gemm) {
   Product product = gemm.products[0];
   if (!product.results.d.RunsAlongRows()) product = product.Transposed();
@@ -51,7 +51,8 @@ bool PlanInPanels(PlanBuilder& plan, const Gemm& gemm) {
   for (int64_t top = 0; top < d.rows; top += height) {
     const Range rows = {top, std::min(height, d.rows - top)};
     const Product panel = RowsOf(product, rows);
-    if (a_in_panels) CopySpan(plan, Slice(a, rows, {0, a.cols}), panel.a.elements);
+    if (a_in_panels)
+      CopySpan(plan, Slice(a, rows, {0, a.cols}), panel.a.elements, Launch::Order::kAhead);
     PlanGemm(plan, {arithmetic, {panel}});
     CopySpan(plan, panel.results.d, Slice(d, rows, {0, d.cols}),
              top + height < d.rows ? Launch::Order::kAside : Launch::Order::kAfterAll);

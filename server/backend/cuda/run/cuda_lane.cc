@@ -18,7 +18,8 @@ constexpr double kSleepSeconds = 20e-3;
 // The lane lets the stream run dry before it holds more than this, so that long work can be
 // cancelled and is seen to advance.
 constexpr double kSliceSeconds = 50e-3;
-// Starting a launch this long is hidden behind the one before it, so a graph would gain nothing.
+// Starting a launch this long is hidden behind the one before it, so a graph would gain nothing. It
+// is also as long as a small call should have to wait for one.
 constexpr double kLongLaunchSeconds = 250e-6;
 // Up to this, a graph holds the copies too. Larger ones overlap with filling and emptying the
 // staging memory.
@@ -32,10 +33,16 @@ bool GainsFromGraph(const CudaExecutable& executable) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<CudaLane>> CudaLane::Create(Gpu& gpu, bool urgent) {
-  std::unique_ptr<CudaLane> lane(new CudaLane(gpu));
+  std::unique_ptr<CudaLane> lane(new CudaLane(gpu, urgent));
   LaneStreams& streams = lane->streams_;
   ABSL_RETURN_IF_ERROR(CreateStream(streams.main, urgent));
-  ABSL_RETURN_IF_ERROR(streams.side.Initialize(lane->stream()));
+  ABSL_RETURN_IF_ERROR(streams.inbound.Initialize(lane->stream()));
+  ABSL_RETURN_IF_ERROR(streams.outbound.Initialize(lane->stream()));
+  if (!urgent && gpu.reserve.exists()) {
+    Stream confined;
+    ABSL_RETURN_IF_ERROR(gpu.reserve.CreateStream(confined));
+    ABSL_RETURN_IF_ERROR(streams.confined.Initialize(lane->stream(), std::move(confined)));
+  }
   ABSL_RETURN_IF_ERROR(streams.staging.Initialize(lane->stream(), *gpu.reply_blocks));
   ABSL_RETURN_IF_ERROR(streams.lt.Initialize(lane->stream()));
   ABSL_RETURN_IF_ERROR(server::Create(lane->scratch_, "allocating a lane's scratch memory",
@@ -67,10 +74,15 @@ absl::StatusOr<RunReport> CudaLane::Run(const Executable& compiled, Bindings& bi
   Work work = {executable, bindings,
                Placement(executable, bindings, borrowed ? borrowed->data() : scratch_.get()),
                checkpoint};
+  if (urgent_) gpu_.reserve.NoteUrgentRun();
+  if (IsInTheWay(executable)) gpu_.reserve.BeginLongRun();
   absl::StatusOr<RunReport> report = Execute(work);
+  if (IsInTheWay(executable)) gpu_.reserve.EndLongRun();
   if (report.ok()) return report;
 
-  (void)streams_.side.Join();
+  for (SideStream* side : {&streams_.inbound, &streams_.outbound, &streams_.confined}) {
+    if (side->get() != nullptr) (void)side->Join();
+  }
   // Only an error that has ended the whole context outlasts the call that caused it.
   const absl::Status context = CudaStatus(cudaStreamSynchronize(stream()), "the GPU has failed");
   streams_.staging.Reset();
@@ -80,8 +92,14 @@ absl::StatusOr<RunReport> CudaLane::Run(const Executable& compiled, Bindings& bi
                "; destinations may have been written");
 }
 
+bool CudaLane::IsInTheWay(const CudaExecutable& executable) const {
+  return !urgent_ && executable.longest_confinable_seconds() > kLongLaunchSeconds;
+}
+
 absl::StatusOr<RunReport> CudaLane::Execute(Work& work) {
-  const bool may_replay = gpu_.graphs.enabled() && GainsFromGraph(work.executable);
+  // A graph would use every multiprocessor.
+  const bool may_replay = gpu_.graphs.enabled() && GainsFromGraph(work.executable) &&
+                          !(IsInTheWay(work.executable) && gpu_.reserve.wanted());
   if (!may_replay || work.bindings.repeat > 1 ||
       work.executable.arena().results_end() > kMostCopiedInGraph) {
     return CopyAndCompute(work, may_replay);
@@ -148,6 +166,11 @@ absl::Status CudaLane::Compute(Work& work, bool may_replay) {
   const nvtx3::scoped_range range("compute");
   const CudaExecutable& executable = work.executable;
   ABSL_RETURN_IF_ERROR(Launcher(streams_, executable, work.placement).ClearChecks());
+  auto announce = [&](size_t step) { return Announce(work, executable.step_seconds()[step]); };
+  auto confines = [&](size_t step) {
+    return !urgent_ && executable.step_seconds()[step] > kLongLaunchSeconds &&
+           executable.CanBeConfined(step) && gpu_.reserve.wanted();
+  };
   for (int64_t round = 0; round < work.bindings.repeat; ++round) {
     const std::shared_ptr<const Graph> graph =
         may_replay
@@ -155,9 +178,7 @@ absl::Status CudaLane::Compute(Work& work, bool may_replay) {
             : nullptr;
     if (!graph) {
       ABSL_RETURN_IF_ERROR(
-          Launcher(streams_, executable, work.placement).EnqueueAll([&](size_t step) {
-            return Announce(work, executable.step_seconds()[step]);
-          }));
+          Launcher(streams_, executable, work.placement).EnqueueAll(announce, confines));
       continue;
     }
     ABSL_RETURN_IF_ERROR(Announce(work, executable.seconds()));
@@ -199,10 +220,13 @@ absl::Status CudaLane::Upload(const CudaExecutable& executable, const Placement&
   return status.ok() ? streams_.staging.Flush() : status;
 }
 
-absl::Status CudaLane::Enqueue(const CudaExecutable& executable, const Placement& placement) {
+absl::Status CudaLane::Enqueue(const CudaExecutable& executable, const Placement& placement,
+                               bool confined) {
   Launcher launcher(streams_, executable, placement);
   ABSL_RETURN_IF_ERROR(launcher.ClearChecks());
-  return launcher.EnqueueAll([](size_t) { return absl::OkStatus(); });
+  return launcher.EnqueueAll(
+      [](size_t) { return absl::OkStatus(); },
+      [&](size_t step) { return confined && executable.CanBeConfined(step); });
 }
 
 absl::Status CudaLane::Download(Work& work) {

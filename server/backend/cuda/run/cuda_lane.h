@@ -21,7 +21,9 @@ class CudaLane final : public Lane {
 
   // The parts of Run, for a caller that times or checks the launches by themselves. Neither waits.
   absl::Status Upload(const CudaExecutable& executable, const Placement& placement);
-  absl::Status Enqueue(const CudaExecutable& executable, const Placement& placement);
+  // With `confined`, every step that can stays off the reserve, which must exist.
+  absl::Status Enqueue(const CudaExecutable& executable, const Placement& placement,
+                       bool confined = false);
   cudaStream_t stream() const { return streams_.main.get(); }
 
  private:
@@ -36,8 +38,10 @@ class CudaLane final : public Lane {
     absl::InlinedVector<std::shared_ptr<const Graph>, 1> replayed;
   };
 
-  explicit CudaLane(Gpu& gpu) : gpu_(gpu), streams_{.lt{gpu}}, graphs_(gpu, streams_) {}
+  CudaLane(Gpu& gpu, bool urgent)
+      : gpu_(gpu), urgent_(urgent), streams_{.lt{gpu}}, graphs_(gpu, streams_) {}
 
+  bool IsInTheWay(const CudaExecutable& executable) const;
   absl::StatusOr<RunReport> Execute(Work& work);
   absl::StatusOr<RunReport> ReplayWithCopies(Work& work, const Graph& graph);
   absl::StatusOr<RunReport> CopyAndCompute(Work& work, bool may_replay);
@@ -48,6 +52,7 @@ class CudaLane final : public Lane {
   absl::Status Pass(Milestone milestone);
 
   Gpu& gpu_;
+  const bool urgent_;
   LaneStreams streams_;
   GraphRecorder graphs_;
   DeviceBlock scratch_;

@@ -85,7 +85,7 @@ void GraphRecorder::TellTuner(const CudaExecutable& executable, int64_t replays)
 absl::StatusOr<int64_t> GraphRecorder::Record(const CudaExecutable& executable,
                                               const Placement& placement, bool with_copies,
                                               Graph& graph) {
-  Launcher::Recording recording = {.tuner = gpu_.tuner};
+  Launcher::Recording recording;
   if (executable.table_bytes() > 0) {
     ABSL_ASSIGN_OR_RETURN(graph.tables, gpu_.pool.Allocate(executable.table_bytes()));
     recording.tables_on_device = graph.tables->data();

@@ -42,7 +42,8 @@ absl::Status Launcher::ClearChecks() {
   return absl::OkStatus();
 }
 
-absl::Status Launcher::EnqueueAll(absl::FunctionRef<absl::Status(size_t)> before_step) {
+absl::Status Launcher::EnqueueAll(absl::FunctionRef<absl::Status(size_t)> before_step,
+                                  absl::FunctionRef<bool(size_t)> confines) {
   const Dataflow& plan = executable_.plan();
   const std::vector<Arena::Clearing>& clearings = executable_.arena().clearings();
   auto clearing = clearings.begin();
@@ -55,7 +56,9 @@ absl::Status Launcher::EnqueueAll(absl::FunctionRef<absl::Status(size_t)> before
     ABSL_RETURN_IF_ERROR(before_step(i));
     const Step& step = plan.steps[i];
     const Launch& launch = executable_.launches()[i];
-    if (const absl::Status status = Enqueue(step.op, launch); !status.ok()) {
+    const absl::Status status =
+        confines(i) ? EnqueueConfined(step.op, launch) : Enqueue(step.op, launch);
+    if (!status.ok()) {
       return absl::InternalError(absl::StrCat("op ", step.origin, " failed in ",
                                               FamilyOf(step.op, launch), ": ", status.message()));
     }
@@ -75,15 +78,38 @@ absl::Status Launcher::Enqueue(const Op& op, const Launch& launch) {
       op);
 }
 
+absl::Status Launcher::EnqueueConfined(const Op& op, const Launch& launch) {
+  ABSL_RETURN_IF_ERROR(streams_.confined.Fork());
+  stream_ = streams_.confined.get();
+  absl::Status status = Enqueue(op, launch);
+  stream_ = streams_.main.get();
+  status.Update(streams_.confined.Join());
+  return status;
+}
+
 absl::Status Launcher::EnqueueCopy(const ops::Convert<View>& op, Launch::Order order) {
-  SideStream& side = streams_.side;
-  const bool aside = order == Launch::Order::kAside;
-  if (order != Launch::Order::kInTurn) {
-    ABSL_RETURN_IF_ERROR(aside ? side.Fork() : side.Join());
+  auto copy_on = [copy = op.Map(placement_)](cudaStream_t stream) {
+    return Launched(cudaMemcpyAsync(copy.output.data, copy.input.elements.data, copy.output.cols,
+                                    cudaMemcpyDefault, stream));
+  };
+  switch (order) {
+    case Launch::Order::kAhead:
+      if (!std::exchange(copying_ahead_, true)) {
+        ABSL_RETURN_IF_ERROR(streams_.inbound.Fork());
+      }
+      ABSL_RETURN_IF_ERROR(copy_on(streams_.inbound.get()));
+      return streams_.inbound.Join();
+    case Launch::Order::kAside:
+      ABSL_RETURN_IF_ERROR(streams_.outbound.Fork());
+      return copy_on(streams_.outbound.get());
+    case Launch::Order::kAfterAll:
+      copying_ahead_ = false;
+      ABSL_RETURN_IF_ERROR(streams_.outbound.Join());
+      break;
+    case Launch::Order::kInTurn:
+      break;
   }
-  const auto copy = op.Map(placement_);
-  return Launched(cudaMemcpyAsync(copy.output.data, copy.input.elements.data, copy.output.cols,
-                                  cudaMemcpyDefault, aside ? side.get() : stream_));
+  return copy_on(stream_);
 }
 
 absl::StatusOr<std::byte*> Launcher::UploadTable(std::span<const std::byte> bytes) {
@@ -98,6 +124,9 @@ absl::StatusOr<std::byte*> Launcher::UploadTable(std::span<const std::byte> byte
   ABSL_RETURN_IF_ERROR(streams_.staging.Upload(
       workspace_, {reinterpret_cast<const char*>(bytes.data()), bytes.size()}, /*may_pad=*/false));
   ABSL_RETURN_IF_ERROR(streams_.staging.Flush());
+  if (confined()) {
+    ABSL_RETURN_IF_ERROR(streams_.confined.Fork());
+  }
   return workspace_;
 }
 
@@ -131,13 +160,13 @@ absl::Status Launcher::EnqueueGemm(const Gemm& gemm, const Launch& launch) {
   const auto product = gemm.products[0].Map(placement_);
   switch (launch.kernel) {
     case Kernel::kCublasLt:
-      if (launch.tunable && recording_ == nullptr)
+      if (launch.tunable && recording_ == nullptr && !confined())
         return streams_.lt.MultiplyTuned(launch.shape, launch.algorithm, arithmetic, product);
-      return streams_.lt.Multiply(
-          launch.shape,
-          launch.tunable ? recording_->tuner.Peek(launch.shape, launch.algorithm).algorithm
-                         : launch.algorithm,
-          arithmetic, product);
+      return streams_.lt.Multiply(launch.shape,
+                                  launch.tunable
+                                      ? streams_.lt.FastestSoFar(launch.shape, launch.algorithm)
+                                      : launch.algorithm,
+                                  arithmetic, product, stream_);
     case Kernel::kTiny:
       return Launched(kernels::TinyGemm(arithmetic, product, stream_));
     case Kernel::kFewRows:
@@ -165,7 +194,7 @@ absl::Status Launcher::EnqueueList(const Gemm& gemm, const Launch& launch) {
     first.a.elements.data = array(members.a);
     first.b.elements.data = array(members.b);
     first.results = {.d = {first.results.d, array(members.d)}};
-    return streams_.lt.Multiply(launch.shape, launch.algorithm, arithmetic, first);
+    return streams_.lt.Multiply(launch.shape, launch.algorithm, arithmetic, first, stream_);
   }
   const bool mixed = launch.kernel == Kernel::kMixed;
   const auto products = Bind(gemm.products, placement_);

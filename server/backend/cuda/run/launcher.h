@@ -15,7 +15,9 @@ namespace gemmd::server {
 // What a lane enqueues work with.
 struct LaneStreams {
   Stream main;
-  SideStream side;
+  SideStream inbound;   // For copies that run ahead.
+  SideStream outbound;  // For copies that run aside.
+  SideStream confined;  // It stays off the Reserve. Only lanes that may have to do so have one.
   Staging staging;
   LtRunner lt;
 };
@@ -26,7 +28,6 @@ class Launcher {
   // While the stream is being captured, no launch may go through the staging memory or be timed.
   // Its tables are gathered here instead, for the caller to copy to the device once.
   struct Recording {
-    AlgorithmTuner& tuner;
     std::byte* tables_on_device = nullptr;  // Has the executable's table_bytes().
     std::vector<std::byte> tables;
   };
@@ -42,12 +43,16 @@ class Launcher {
 
   // Once in a run, before its first round.
   absl::Status ClearChecks();
-  // One round.
-  absl::Status EnqueueAll(absl::FunctionRef<absl::Status(size_t step)> before_step);
+  // One round. A step that `confines` picks goes to the confined stream.
+  absl::Status EnqueueAll(
+      absl::FunctionRef<absl::Status(size_t step)> before_step,
+      absl::FunctionRef<bool(size_t step)> confines = [](size_t) { return false; });
 
  private:
   absl::Status Clear(int slot);
   absl::Status Enqueue(const Op& op, const Launch& launch);
+  absl::Status EnqueueConfined(const Op& op, const Launch& launch);
+  bool confined() const { return stream_ != streams_.main.get(); }
   absl::Status EnqueueCopy(const ops::Convert<View>& op, Launch::Order order);
   absl::Status EnqueueGemm(const Gemm& gemm, const Launch& launch);
   absl::Status EnqueueList(const Gemm& gemm, const Launch& launch);
@@ -63,6 +68,7 @@ class Launcher {
   const Placement& placement_;
   std::byte* workspace_;
   Recording* recording_;
+  bool copying_ahead_ = false;
 };
 
 }  // namespace gemmd::server

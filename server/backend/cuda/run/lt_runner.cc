@@ -51,7 +51,7 @@ absl::Status LtRunner::Initialize(cudaStream_t stream) {
 
 absl::Status LtRunner::Multiply(const LtShape& shape, const LtAlgorithm& algorithm,
                                 const ops::Arithmetic<Tensor>& arithmetic,
-                                const ops::Product<Tensor>& product) {
+                                const ops::Product<Tensor>& product, cudaStream_t stream) {
   const auto& [c, bias, d, pre_activation] = product.results;
   LtDescriptors call(
       shape, {bias.data, pre_activation.data, product.a.scales.data, product.b.scales.data});
@@ -61,7 +61,7 @@ absl::Status LtRunner::Multiply(const LtShape& shape, const LtAlgorithm& algorit
       cublasLtMatmul(handle_.get(), &call.matmul, Scalar(arithmetic.alpha, shape.accumulator).get(),
                      product.a.elements.data, &call.a, product.b.elements.data, &call.b,
                      Scalar(arithmetic.beta, shape.accumulator).get(), c ? c.data : d.data, &call.c,
-                     d.data, &call.d, &algo, workspace_.get(), LtLibrary::kWorkspaceBytes, stream_),
+                     d.data, &call.d, &algo, workspace_.get(), LtLibrary::kWorkspaceBytes, stream),
       "running cuBLASLt");
 }
 
@@ -130,7 +130,7 @@ void LtRunner::OfferCandidates(const LtShape& shape, const LtAlgorithm& usual,
     }
     ops::Product<Tensor> first = probe;
     first.results.d = expected;
-    return Multiply(shape, usual, arithmetic, first);
+    return Multiply(shape, usual, arithmetic, first, stream_);
   };
   const bool prepared = prepare().ok();
   gpu_.tuner.Offer(shape, candidates, [&](const LtAlgorithm& candidate) {
@@ -139,7 +139,7 @@ void LtRunner::OfferCandidates(const LtShape& shape, const LtAlgorithm& usual,
     auto ok = [](cudaError_t result) { return CudaStatus(result, "probing").ok(); };
     return prepared && ok(cudaMemsetAsync(d.data, 0xFF, d.SpanBytes(), stream_)) &&
            ok(cudaMemsetAsync(flag.data, 0, sizeof(differs), stream_)) &&
-           Multiply(shape, candidate, arithmetic, probe).ok() &&
+           Multiply(shape, candidate, arithmetic, probe, stream_).ok() &&
            ok(FlagDifference(d, expected, static_cast<int*>(flag.data), stream_)) &&
            ok(cudaMemcpyAsync(&differs, flag.data, sizeof(differs), cudaMemcpyDefault, stream_)) &&
            ok(cudaStreamSynchronize(stream_)) && differs == 0;
@@ -151,7 +151,7 @@ absl::Status LtRunner::MultiplyTuned(const LtShape& shape, const LtAlgorithm& us
                                      const ops::Product<Tensor>& product) {
   const AlgorithmTuner::Choice choice = gpu_.tuner.Choose(shape, usual);
   if (choice.wants_candidates) OfferCandidates(shape, usual, arithmetic, product);
-  auto launch = [&] { return Multiply(shape, choice.algorithm, arithmetic, product); };
+  auto launch = [&] { return Multiply(shape, choice.algorithm, arithmetic, product, stream_); };
   if (!choice.trial) return launch();
 
   absl::StatusOr<double> seconds = SecondsOf(launch);
@@ -159,7 +159,7 @@ absl::Status LtRunner::MultiplyTuned(const LtShape& shape, const LtAlgorithm& us
   if (seconds.ok() && *seconds < kShortSeconds) seconds = SecondsOfShort(launch);
   gpu_.tuner.Report(shape, *choice.trial,
                     seconds.value_or(std::numeric_limits<double>::infinity()));
-  return seconds.ok() ? absl::OkStatus() : Multiply(shape, usual, arithmetic, product);
+  return seconds.ok() ? absl::OkStatus() : Multiply(shape, usual, arithmetic, product, stream_);
 }
 
 }  // namespace gemmd::server

@@ -15,12 +15,15 @@ class LtRunner {
   absl::Status Initialize(cudaStream_t stream);
 
   // With a shape that is `by_address`, the product's A, B and D point to arrays of addresses on the
-  // device, and its C is D or absent.
+  // device, and its C is D or absent. `stream` is the runner's own, or takes turns with it.
   absl::Status Multiply(const LtShape& shape, const LtAlgorithm& algorithm,
                         const ops::Arithmetic<Tensor>& arithmetic,
-                        const ops::Product<Tensor>& product);
-  // The same with whichever algorithm has proved fastest. While that is being found out, it waits
-  // for the product.
+                        const ops::Product<Tensor>& product, cudaStream_t stream);
+  LtAlgorithm FastestSoFar(const LtShape& shape, const LtAlgorithm& usual) const {
+    return gpu_.tuner.Peek(shape, usual).algorithm;
+  }
+  // Multiplies on its own stream, with whichever algorithm has proved fastest. While that is being
+  // found out, it waits for the product.
   absl::Status MultiplyTuned(const LtShape& shape, const LtAlgorithm& usual,
                              const ops::Arithmetic<Tensor>& arithmetic,
                              const ops::Product<Tensor>& product);

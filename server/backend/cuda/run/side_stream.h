@@ -1,4 +1,4 @@
-// A second stream for a lane, on which results leave while the first goes on working.
+// A further stream of a lane, whose work is ordered against that of the main one.
 #pragma once
 
 #include <absl/status/status.h>
@@ -9,9 +9,13 @@ namespace gemmd::server {
 
 class SideStream {
  public:
-  absl::Status Initialize(cudaStream_t main) {
+  // Makes an ordinary stream, unless it is given one.
+  absl::Status Initialize(cudaStream_t main, Stream given = nullptr) {
     main_ = main;
-    ABSL_RETURN_IF_ERROR(CreateStream(stream_, /*urgent=*/false));
+    stream_ = std::move(given);
+    if (!stream_) {
+      ABSL_RETURN_IF_ERROR(CreateStream(stream_, /*urgent=*/false));
+    }
     return Create(mark_, "creating an event", cudaEventCreateWithFlags, cudaEventDisableTiming);
   }
 
