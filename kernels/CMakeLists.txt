@@ -6,7 +6,7 @@ add_library(gemmd_kernels SHARED
   gemm/general.cu gemm/mixed.cu gemm/mixed_groups.cu gemm/tensor_maps.cc gemm/tiny.cu
   gemm/tiny_staged.cu gemm/tiny_tensor_cores.cu
   indexing/indexing.cu
-  quantize/aligned_quantize.cu quantize/quantize.cu
+  quantize/contiguous.cu quantize/quantize.cu
   routing/combine.cu routing/gather_rows.cu routing/route.cu
   rowwise/add_rms_norm.cu rowwise/normalize.cu rowwise/reduce.cu rowwise/top_k.cu
   scales/swizzle.cu scales/swizzle_group.cu

@@ -46,6 +46,20 @@ GEMMD_OUTLINE Acc DivideDown(Acc x, Acc y, bool remainder) {
   }
 }
 
+// The same. Where a float holds the quotient exactly, one multiply-add does the work of fmod.
+template <typename Acc>
+GEMMD_INLINE Acc QuicklyDivideDown(Acc x, Acc y, bool remainder) {
+  if constexpr (!std::is_integral_v<Acc>) {
+    const Acc quotient = std::floor(x / y);
+    // Rounded once, so its sign is right.
+    const Acc rest = std::fma(-quotient, y, x);
+    if (std::fabs(quotient) < Acc(0x1p22) && std::isfinite(rest) &&
+        (rest == 0 || (rest < 0) == (y < 0)))
+      return remainder ? std::copysign(rest, y) : quotient;
+  }
+  return DivideDown(x, y, remainder);
+}
+
 template <typename Real>
 GEMMD_OUTLINE Real LongFunction(Function function, Real x, Real y) {
   if (function == Function::kSin) return std::sin(x);
@@ -67,6 +81,9 @@ template <typename Real>
 GEMMD_INLINE Real ApplyToFloats(Function function, Real x, Real y) {
   using enum Function;
   if (function == kSqrt) return std::sqrt(x);
+#ifdef __CUDA_ARCH__
+  if (function == kRsqrt) return ::rsqrt(x);
+#endif
   if (function == kRsqrt) return 1 / std::sqrt(x);
   if (function == kExp) return std::exp(x);
   if (function == kExpm1) return std::expm1(x);
@@ -101,7 +118,7 @@ GEMMD_INLINE Acc ApplyToReals(Function function, Acc x, Acc y) {
   if (function == kGreaterEqual) return a >= b;
   if (function == kNot) return a == 0;
   if (function == kFloorDivide || function == kRemainder)
-    return DivideDown(x, y, function == kRemainder);
+    return QuicklyDivideDown(x, y, function == kRemainder);
   if constexpr (std::is_integral_v<Acc>) {
     return ApplyToIntegers(function, x, y);
   } else {

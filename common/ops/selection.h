@@ -19,6 +19,13 @@ GEMMD_INLINE auto SortKey(Real x) {
   return x != x ? 0 : bits & kSign ? ~bits : bits | kSign;
 }
 
+// The other way round.
+template <typename Acc, typename Key>
+GEMMD_INLINE Acc ValueOfKey(Key key) {
+  constexpr Key kSign = ~(~Key{0} >> 1);
+  return std::bit_cast<Acc>(std::is_integral_v<Acc> || key & kSign ? key ^ kSign : ~key);
+}
+
 // The element as it is ranked and reported.
 template <typename Acc>
 GEMMD_INLINE Acc ScoreOf(const ops::TopK<Tensor>& op, int64_t b, int64_t i, int64_t j) {

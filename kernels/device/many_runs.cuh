@@ -35,6 +35,13 @@ cudaError_t WithRunsFor(std::initializer_list<Tensor> tensors, F&& f) {
                                                        : f.template operator()<1, kElements>();
 }
 
+// The same with a third form between those two, which halves the accesses to rows of even length.
+template <int kElements, typename F>
+cudaError_t WithRunsOrPairsFor(std::initializer_list<Tensor> tensors, F&& f) {
+  return std::ranges::all_of(tensors, HasWholeRuns<8>) ? f.template operator()<8, kElements / 8>()
+                                                       : WithRunsFor<kElements, 2>(tensors, f);
+}
+
 // Calls `f(values[r][n], r, n)` for each.
 template <typename Value, int R, int N, typename F>
 __device__ __forceinline__ void ForEachElement(Value (&values)[R][N], F&& f) {

@@ -151,6 +151,20 @@ __device__ __forceinline__ void StoreRun(const Tensor& tensor, const Run& run,
   });
 }
 
+// Starts to bring some contiguous elements of row i into the L2 cache, if it exists.
+__device__ __forceinline__ void Prefetch(const Tensor& tensor, int64_t b, int64_t i, int64_t begin,
+                                         int64_t end) {
+#if __CUDA_ARCH__ >= 900
+  if (!tensor || tensor.col_stride != 1 || i >= tensor.rows) return;
+  auto address = [&](int64_t j) {
+    return reinterpret_cast<int64_t>(tensor.data) + BytesOf(tensor.type, tensor.Index(b, i, j));
+  };
+  const int64_t first = (address(begin) + 15) & ~15, bytes = (address(end) - first) & ~15;
+  if (bytes > 0)
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(int(bytes)));
+#endif
+}
+
 // Loads values: for a quantized matrix, element * scale * multiplier in F32. N is at most 16.
 template <TypeSet kSet = ~TypeSet{0}, typename Acc, int N>
 __device__ __forceinline__ void LoadRun(const ScaledTensor& matrix, const Run& run,

@@ -118,26 +118,26 @@ class TeamGrid : public Pieces {
   template <typename T>
   __device__ __forceinline__ T Before(T value, T& total) const {
     const int lane = threadIdx.x % 32;
-    const int width = std::min(size(), 32);
-    const int place = lane & (width - 1);
-    for (int gap = 1; gap < width; gap *= 2) {
-      const T earlier = FromLane(value, lane - gap);
-      if (place >= gap) value = earlier + value;
-    }
-    T before = FromLane(value, lane - 1);
-    if (place == 0) before = T{};
-    total = FromLane(value, lane | (width - 1));
+    const T before = BeforeInWarp(value, std::min(size(), 32), total, lane);
     if (size() <= 32) return before;
     const T* warps = ShareWithTeam(total);
-    total = T{};
-    for (int w = 0; w < size() / 32; ++w) {
-      if (w == rank() / 32) before = total + before;
-      total = total + warps[w];
-    }
-    return before;
+    return BeforeInWarp(lane < size() / 32 ? warps[lane] : T{}, 32, total, rank() / 32) + before;
   }
 
  private:
+  // The same among `width` lanes, for the lane `whose`.
+  template <typename T>
+  __device__ __forceinline__ static T BeforeInWarp(T value, int width, T& total, int whose) {
+    const int lane = threadIdx.x % 32;
+    for (int gap = 1; gap < width; gap *= 2) {
+      const T earlier = FromLane(value, lane - gap);
+      if ((lane & (width - 1)) >= gap) value = earlier + value;
+    }
+    const T before = FromLane(value, whose - 1);
+    total = FromLane(value, lane | (width - 1));
+    return (whose & (width - 1)) == 0 ? T{} : before;
+  }
+
   template <typename T>
   __device__ __forceinline__ static T FromLane(const T& value, int lane) {
     auto words = std::bit_cast<std::array<uint32_t, sizeof(T) / 4>>(value);
@@ -198,7 +198,7 @@ cudaError_t WithFormForPasses(std::initializer_list<Tensor> tensors, F&& f) {
   const Tensor& rows = *tensors.begin();
   if (AreAllIn<kCommonFloats | kBooleans>(tensors) && rows.cols <= TeamGrid<32>::kMostHeld &&
       !ops::WalksAcrossRows(rows))
-    return WithRunsFor<32>(tensors, f);
+    return WithRunsOrPairsFor<32>(tensors, f);
   return f.template operator()<kRun, 1>();
 }
 

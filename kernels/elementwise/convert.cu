@@ -6,7 +6,7 @@
 #include "kernels/device/finish.cuh"
 #include "kernels/device/run_grid.cuh"
 #include "kernels/elementwise/copy_rows.cuh"
-#include "kernels/quantize/aligned_quantize.cuh"
+#include "kernels/quantize/contiguous.cuh"
 
 namespace gemmd::kernels {
 namespace {
@@ -110,7 +110,7 @@ cudaError_t Launch(const Convert& given, cudaStream_t stream) {
   const bool turns =
       input.row_stride == 1 && input.col_stride > 1 && input.rows >= 8 && input.cols >= 8;
   if (!turns) {
-    if (const auto result = TryAlignedDequantize(op, stream)) return *result;
+    if (const auto result = TryContiguousDequantize(op, stream)) return *result;
     if (const auto result = TryCopyRows(op, stream)) return *result;
     if (!op.input.quantized()) op = WithRowsJoined(op.output, op);
   }

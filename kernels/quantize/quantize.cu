@@ -6,7 +6,7 @@
 #include "common/ops/scale_math.h"
 #include "gemmd/kernels/matrix_ops.h"
 #include "kernels/device/runs.cuh"
-#include "kernels/quantize/aligned_quantize.cuh"
+#include "kernels/quantize/contiguous.cuh"
 
 namespace gemmd::kernels {
 namespace {
@@ -126,6 +126,7 @@ cudaError_t Launch(const ops::Amax<Tensor>& given, cudaStream_t stream) {
   if (const cudaError_t error = cudaMemsetAsync(op.output.data, 0, op.output.SpanBytes(), stream)) {
     return error;
   }
+  if (const auto result = TryContiguousAmax(op, stream)) return *result;
   const int block_depth = op.recipe == Recipe::kBlock2d ? kDepth : 8 * kDepth;
   const Tiles tiles(op.input, op.input.rows, op.input.cols, block_depth);
   return LaunchBlocks(AmaxKernel, tiles.blocks(), kThreads, stream, op, tiles, block_depth);
@@ -140,7 +141,7 @@ cudaError_t Launch(const ops::Quantize<Tensor>& given, cudaStream_t stream) {
   const Recipe recipe = op.output.recipe;
   const int64_t lines = Reach(op.input.rows, op.output.scales.rows, LineShift(recipe));
   const int64_t depth = Reach(op.input.cols, op.output.scales.cols, DepthShift(recipe));
-  if (const auto result = TryAlignedQuantize(op, lines, depth, stream)) return *result;
+  if (const auto result = TryContiguousQuantize(op, lines, depth, stream)) return *result;
   const Tiles tiles(op.input, lines, depth, kDepth);
   return LaunchBlocks(QuantizeKernel, tiles.blocks(), kThreads, stream, op, tiles,
                       ScaleShapeOf(recipe, op.input.rows, op.input.cols));

@@ -75,6 +75,8 @@ __global__ void __launch_bounds__(TeamGrid<N>::kMostThreads)
     carry = Load<Acc>(op.ends, segment.b, segment.i, segment.number - 1);
   // A segment is whole runs, so a run that is cut short ends its row, and reads zeros beyond.
   grid.ForEachTurnInStep(segment, [&](const Run& run, int left) {
+    if (left > 0 && grid.rank() == 0)
+      Prefetch(op.input.elements, run.b, run.i, run[1].j, std::min(run[2].j, segment.end));
     Acc values[N] = {};
     if (left > 0) LoadRun(op.input, run, values);
 #pragma unroll
@@ -103,7 +105,7 @@ cudaError_t Launch(const ops::Reduce<Tensor>& op, cudaStream_t stream) {
 
 cudaError_t Launch(const ops::RunningSum<Tensor>& op, cudaStream_t stream) {
   return WithWideAccumulator(op.accumulator, [&]<typename Acc>() {
-    return TeamGrid<kRun<Acc>>(op.input.elements, op.segments(), /*turns=*/2)
+    return TeamGrid<kRun<Acc>>(op.input.elements, op.segments(), /*turns=*/8)
         .Launch(RunningSumKernel<Acc>, stream, op);
   });
 }

@@ -2,7 +2,8 @@
 // Work: a block reads its segment once, from the left, and collects in shared memory the elements
 //       that reach a bar. When the collection grows crowded, a radix selection cuts it back to
 //       about k and raises the bar. On most data few elements qualify, and the pass runs at the
-//       speed of the reads. Only the last k are sorted.
+//       speed of the reads. The first bar comes from the best elements of a few groups, so that not
+//       all of the first turn's are collected. Only the last k are sorted.
 #include <bit>
 
 #include "common/ops/selection.h"
@@ -40,34 +41,23 @@ class Candidates {
   }
 
   __device__ static Number Of(Half key, Half column) { return Number{key} << kHalf | ~column; }
+  // What a score must not be under if it is to reach `bar`. It may be NaN.
+  template <typename Acc>
+  __device__ static Acc ScoreAt(Number bar) {
+    return ValueOfKey<Acc>(static_cast<decltype(SortKey(Acc{}))>(bar >> kHalf));
+  }
   __device__ Half ColumnAt(int place) const { return ~static_cast<Half>(numbers_[place]); }
 
   // Makes room for `count` more, and returns the place of the first.
   __device__ int Reserve(int count) { return atomicAdd(&shared_.count, count); }
   __device__ Number& operator[](int place) { return numbers_[place]; }
 
-  // Keeps the best k at least and `most` at most, and returns a bar that just those reach. It
-  // settles the bar's digits from the top. The whole block calls this and Sort.
+  // Keeps the best k at least and `most` at most, and returns a bar that just those reach. The
+  // whole block calls this and the next two.
   __device__ Number Cut(int k, int most) {
     const int count = shared_.count;
-    Number bar = 0;
-    int above = 0;  // Candidates that beat the bar in the settled digits.
-    int kept = count;
-    for (int shift = 2 * kHalf - 8; kept > most; shift -= 8) {
-      shared_.bins[threadIdx.x] = 0;
-      __syncthreads();
-      for (int i = threadIdx.x; i < count; i += kThreads) {
-        const Number digit = (numbers_[i] ^ bar) >> shift;
-        if (digit < kThreads) atomicAdd(&shared_.bins[static_cast<int>(digit)], 1);
-      }
-      __syncthreads();
-      if (threadIdx.x < 32) FindBin(k - above);
-      __syncthreads();
-      bar |= Number(shared_.digit) << shift;
-      above += shared_.above;
-      kept = above + shared_.bins[shared_.digit];
-      __syncthreads();
-    }
+    int kept = 0;
+    const Number bar = Select(count, k, most, kept);
     if (kept == count) return bar;
 
     if (threadIdx.x == 0) shared_.count = 0;
@@ -79,6 +69,17 @@ class Candidates {
     }
     __syncthreads();
     return bar;
+  }
+
+  // A bar that at least k of the threads' `numbers` reach, if there are so many. It is called while
+  // there are no candidates, and leaves none.
+  template <int kCount>
+  __device__ Number BarAmong(const Number (&numbers)[kCount], int k) {
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) numbers_[n * kThreads + threadIdx.x] = numbers[n];
+    __syncthreads();
+    int kept = 0;
+    return Select(kCount * kThreads, k, k + k / 8 + 16, kept);
   }
 
   // A bitonic sort, best first, of `size` places, a power of two.
@@ -98,6 +99,29 @@ class Candidates {
   }
 
  private:
+  // Finds such a bar among the first `count`, settling its digits from the top.
+  __device__ Number Select(int count, int k, int most, int& kept) {
+    Number bar = 0;
+    int above = 0;  // Candidates that beat the bar in the settled digits.
+    kept = count;
+    for (int shift = 2 * kHalf - 8; kept > most; shift -= 8) {
+      shared_.bins[threadIdx.x] = 0;
+      __syncthreads();
+      for (int i = threadIdx.x; i < count; i += kThreads) {
+        const Number digit = (numbers_[i] ^ bar) >> shift;
+        if (digit < kThreads) atomicAdd(&shared_.bins[static_cast<int>(digit)], 1);
+      }
+      __syncthreads();
+      if (threadIdx.x < 32) FindBin(k - above);
+      __syncthreads();
+      bar |= Number(shared_.digit) << shift;
+      above += shared_.above;
+      kept = above + shared_.bins[shared_.digit];
+      __syncthreads();
+    }
+    return bar;
+  }
+
   // The bin that holds the `wanted`-th best. A warp calls this.
   __device__ void FindBin(int wanted) {
     constexpr int kEach = kThreads / 32;
@@ -147,6 +171,7 @@ template <typename Acc, typename Number, int N, int R>
 __global__ void __launch_bounds__(kThreads, 4)
     TopKKernel(const __grid_constant__ TopK op, int64_t blocks, int sorted) {
   constexpr int kTurn = kThreads * R * N;
+  constexpr int kGroups = R * N / 4;
   using List = Candidates<Number>;
   extern __shared__ uint4 memory[];
   __shared__ typename List::Shared shared;
@@ -166,15 +191,35 @@ __global__ void __launch_bounds__(kThreads, 4)
     Number bar = 0;
     for (int64_t first = start; first < end; first += kTurn) {
       const Run run = {b, i, first + threadIdx.x * N, 1, kThreads * N};
+      if (threadIdx.x == 0)
+        Prefetch(op.input, b, i, first + kTurn, std::min(first + 2 * kTurn, end));
       Acc scores[R][N];
       LoadScores(op, run, scores);
       const auto column = static_cast<typename List::Half>(run.j - start);
       auto number_of = [&](int r, int n) {
         return List::Of(SortKey(scores[r][n]), column + run.Offset(r, n));
       };
+      if (R > 1 && first == start && first + kTurn <= end && 2 * k <= kGroups * kThreads) {
+        // Fewer than four elements lie before `begin`, so every group has a best.
+        Number best[kGroups] = {};
+        ForEachElement(scores, [&](Acc, int r, int n) {
+          Number& group = best[(r * N + n) / 4];
+          if (run.j + run.Offset(r, n) >= begin) group = std::max(group, number_of(r, n));
+        });
+        bar = candidates.BarAmong(best, k);
+      }
+      // Most elements fall to one comparison.
+      const Acc least = List::template ScoreAt<Acc>(bar);
       uint32_t hits = 0;
-      ForEachElement(scores,
-                     [&](Acc, int r, int n) { hits |= (number_of(r, n) >= bar) << r * N + n; });
+#pragma unroll
+      for (int r = 0; r < R; ++r) {
+        bool any = std::is_integral_v<Acc>;
+#pragma unroll
+        for (int n = 0; n < N; ++n) any |= !(scores[r][n] < least);
+        if (!any) continue;
+#pragma unroll
+        for (int n = 0; n < N; ++n) hits |= (number_of(r, n) >= bar) << r * N + n;
+      }
       if (first < begin || first + kTurn > end) {
         ForEachElement(scores, [&](Acc, int r, int n) {
           const int64_t j = run.j + run.Offset(r, n);

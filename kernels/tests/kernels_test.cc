@@ -212,6 +212,22 @@ TEST_F(KernelTest, Dequantize) {
   });
 }
 
+// As the planner decodes an operand for the library: into padded rows, from rows of any alignment.
+TEST_F(KernelTest, DecodesNarrowRowsIntoLargerOnes) {
+  for (const DataType type : {kF8E4M3, kF8E5M2, kI8}) {
+    for (const int64_t cols : {257, 258, 260, 264}) {
+      Mirror mirror;
+      const Tensor input = mirror.Input(Layout::RowMajor(type, 67, cols, 2), 0, -9, 9);
+      const Tensor scales = mirror.Input(Layout::RowMajor(kF32, 67, 3, 2));
+      for (const ScaledTensor& matrix :
+           {ScaledTensor{input}, ScaledTensor{input, Recipe::kBlock1d, false, false, scales}}) {
+        Check(mirror,
+              ops::Convert<Tensor>{matrix, mirror.Output(Layout::RowMajor(kF16, 72, 272, 2))});
+      }
+    }
+  }
+}
+
 TEST_F(KernelTest, AmaxAndQuantize) {
   ForEach(kRecipes, [](Mirror& mirror, const Form& form, Recipe recipe) {
     for (const DataType type : {kBF16, kF32}) {
@@ -260,27 +276,27 @@ TEST_F(KernelTest, TopK) {
 }
 
 TEST_F(KernelTest, TopKOfScaledAndMaskedScoresInAnyOrder) {
-  constexpr int64_t kCols = 40003;
-  for (const DataType type : {kF32, kF64}) {
-    for (const int64_t k : {1, 700, ops::kMaxTopK}) {
+  // The last moves in vectors, and its second segment starts within one.
+  for (const auto [type, cols] : {std::pair{kF32, 40003}, {kF64, 40003}, {kF32, 40004}}) {
+    for (const int64_t k : {1, 512, 700, ops::kMaxTopK}) {
       Mirror mirror;
       auto each_row = [](Tensor row) {
         row.rows = 4;
         row.row_stride = 0;
         return row;
       };
-      Tensor hidden = each_row(mirror.Input(Layout::RowMajor(type, 1, kCols), 0, -7, -7));
+      Tensor hidden = each_row(mirror.Input(Layout::RowMajor(type, 1, cols), 0, -7, -7));
       hidden.col_stride = 0;
       const ops::TopK<Tensor> op = {
-          .input = mirror.Input(Layout::RowMajor(type, 4, kCols), 0, -99999, 99999),
+          .input = mirror.Input(Layout::RowMajor(type, 4, cols), 0, -99999, 99999),
           .scores = mirror.Output(Layout::RowMajor(type, 4, 2 * k)),
           .indices = mirror.Output(Layout::RowMajor(kI64, 4, 2 * k)),
           .segments = 2,
-          .scale = each_row(mirror.Input(Layout::RowMajor(kF32, 1, kCols), 1, 1, 2)),
-          .mask = each_row(mirror.Input(Layout::RowMajor(kU8, 1, kCols), 0, 0, 3)),
+          .scale = each_row(mirror.Input(Layout::RowMajor(kF32, 1, cols), cols % 2, 1, 2)),
+          .mask = each_row(mirror.Input(Layout::RowMajor(kU8, 1, cols), 0, 0, 3)),
           .hidden = hidden};
       // Every element of a rising row qualifies, and a row of zeros is all ties.
-      for (int64_t j = 0; j < kCols; ++j) {
+      for (int64_t j = 0; j < cols; ++j) {
         Store(op.input, 0, 1, j, static_cast<double>(j));
         Store(op.input, 0, 2, j, j % 2 ? 0.0 : -0.0);
         Store(op.input, 0, 3, j, -static_cast<double>(j));

@@ -23,11 +23,11 @@ struct Rows {
 };
 
 // Teams of 1 to 256 threads, along rows and across them. No segment is empty.
-constexpr Rows kRows[] = {{1, 1, 1, false, 0, 1},    {2, 300, 7, false, 1, 1},
-                          {1, 70, 64, false, 0, 1},  {3, 5, 500, false, 3, 1},
-                          {1, 9, 1024, false, 0, 1}, {1, 3, 2000, false, 1, 1},
-                          {2, 2, 9001, false, 0, 1}, {2, 3, 5003, false, 2, 5},
-                          {2, 70, 333, true, 1, 4},  {1, 3, 1500, true, 0, 2}};
+constexpr Rows kRows[] = {
+    {1, 1, 1, false, 0, 1},    {2, 300, 7, false, 1, 1},  {1, 70, 64, false, 0, 1},
+    {3, 5, 500, false, 3, 1},  {1, 9, 1024, false, 0, 1}, {1, 3, 2000, false, 1, 1},
+    {2, 2, 9001, false, 0, 1}, {2, 3, 5003, false, 2, 5}, {2, 70, 333, true, 1, 4},
+    {1, 3, 1500, true, 0, 2},  {2, 3, 2002, false, 2, 1}};
 
 template <typename F>
 void ForEach(std::initializer_list<DataType> types, F f) {

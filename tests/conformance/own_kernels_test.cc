@@ -29,7 +29,7 @@ GEMMD_SERVER_SUITE(OwnKernelsTest);
 
 TEST_P(OwnKernelsTest, MultipliesTinyBatches) {
   for (const Type type : {kF64, kF32, kF16, kBf16}) {
-    for (const int64_t side : {3, 8, 13, 24}) {
+    for (const int64_t side : {3, 8, 13, type == kF64 ? 20 : 24}) {
       GemmCase gemm = Plain({side, side, side}, {type, type, type}, Values::kFull);
       gemm.batch = side > 16 ? 257 : 9;
       gemm.alpha = 0.5;

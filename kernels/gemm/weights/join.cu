@@ -19,19 +19,23 @@ __device__ void ClearRowsAfterGroups(const Job& job) {
 }
 
 __global__ void __launch_bounds__(kThreads) JoinKernel(const __grid_constant__ Job job, int down) {
-  AwaitEarlierKernels();
-  if (job.offsets) ClearRowsAfterGroups(job);
+  // Only the bands and the parts come from the two kernels before, so the rest is worked out first.
+  if (job.offsets) {
+    AwaitEarlierKernels();
+    ClearRowsAfterGroups(job);
+  }
   const int bands = job.CountBands();
   const Schedule schedule(bands * job.across, job.slabs, job.blocks);
   const int number = blockIdx.x / down;
   if (number >= schedule.shared) return;
   const Tile tile = job.TileAt(schedule.whole + number, bands);
   const int row = blockIdx.x % down * kWarps + threadIdx.x / 32, col = threadIdx.x % 32 * kRun;
-  if (row >= tile.rows) return;
-
   const float factor = job.FactorOf(tile);
   const int first = number * job.slabs / schedule.share;
   const int last = ((number + 1) * job.slabs - 1) / schedule.share;
+  AwaitEarlierKernels();
+  if (row >= tile.rows) return;
+
   float sums[kRun] = {};
   for (int piece = 0; piece < job.pieces; ++piece) {
     const float* parts =

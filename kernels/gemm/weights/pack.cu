@@ -52,8 +52,6 @@ __device__ __forceinline__ void StoreSlab(const uint32_t (&words)[kWords], bool 
 
 template <DataType kType>
 __global__ void __launch_bounds__(kThreads) PackKernel(const __grid_constant__ Job job) {
-  AwaitEarlierKernels();
-  if (job.offsets && blockIdx.x == 0) return CutIntoBands(job);
   const Tensor& rows = job.rows.elements;
   int64_t row =
       (int64_t{blockIdx.x - (job.offsets != nullptr)} * kThreads + threadIdx.x) / kSlabThreads;
@@ -64,6 +62,8 @@ __global__ void __launch_bounds__(kThreads) PackKernel(const __grid_constant__ J
   const Run run = {b, i, slab * kSlabDepth + threadIdx.x % kSlabThreads * kRun};
   constexpr TypeSet kTypes =
       TypesWhere([](DataType type) { return kType == kF8E4M3 ? type == kType : IsHalf(type); });
+  AwaitEarlierKernels();
+  if (job.offsets && blockIdx.x == 0) return CutIntoBands(job);
   float values[kRun] = {};
   if (real) LoadRun<kTypes>(rows, run, values);
   auto* to = static_cast<RawOf<BitsOf(kType)>*>(job.packed.data) +

@@ -15,6 +15,8 @@ using Arithmetic = ops::Arithmetic<View>;
 // On a short batch of larger members the library's kernels end a microsecond sooner.
 constexpr int64_t kAlwaysTinySide = 16;
 constexpr int64_t kLeastTinyBatch = 256;
+// Beyond this the library's F64 tensor cores win.
+constexpr double kMostTinyWorkInF64 = 24 * 24 * 16;
 
 // A smaller result leaves so many multiprocessors idle that ordinary arithmetic is as fast.
 constexpr int64_t kLeastSplitResult = 1 << 20;
@@ -28,7 +30,9 @@ bool SameLayout(const View& a, const View& b) {
 }
 
 bool SuitsTiny(const Arithmetic& arithmetic, const Product& product, int64_t count) {
-  return (count >= kLeastTinyBatch ||
+  const bool f64 = arithmetic.accumulator == DataType::kF64;
+  return (!f64 || product.work() <= kMostTinyWorkInF64) &&
+         (count >= kLeastTinyBatch ||
           std::max({product.m(), product.n(), product.k()}) <= kAlwaysTinySide) &&
          kernels::TinyGemmTakes(arithmetic.Map(Unplaced), product.Map(Unplaced));
 }

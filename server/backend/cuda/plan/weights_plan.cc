@@ -19,7 +19,7 @@ constexpr int64_t kMostDepthPerColumn = 2;
 constexpr int64_t kAnyDepth = 4096;
 
 // With more rows than these, the library wins: on FP8 that must be copied first, and on weights
-// that are first decoded to 16 bits.
+// that are first decoded.
 constexpr int64_t kMostRowsOnCopies = 512;
 constexpr int64_t kMostRowsOnDecoded = 512;
 
@@ -33,6 +33,9 @@ int64_t MostRows(const PlanBuilder& plan, const Arithmetic& arithmetic, const Op
     const bool as_they_lie = IsVectorAligned(weights.elements) && weights.elements.rows % 8 == 0;
     return IsAlongK(weights.elements) && !as_they_lie ? kMostRowsOnCopies : 0;
   }
+  // TF32 runs at half speed, and so do the two pieces that an F16 row becomes beside MX weights.
+  if (best.precision == Precision::kTf32 && HasByteScales(weights.recipe))
+    return kMostRowsOnDecoded;
   if (BitsOf(best.a.type) > 16) return std::numeric_limits<int64_t>::max();
   return IsAlongK(weights.elements) ? std::min(kMostRowsOnDecoded, weights.elements.rows) : 0;
 }

@@ -1,0 +1,201 @@
+// Work: a block owns a patch. The lanes that share a scale are neighbours, and agree on it by
+//       shuffles.
+#include "common/ops/scale_math.h"
+#include "kernels/quantize/contiguous.cuh"
+#include "kernels/quantize/patches.cuh"
+
+namespace gemmd::kernels {
+namespace {
+
+// The first is one block of Recipe::kBlock2d. The second's runs have one scale for each row or,
+// where the lines are columns, for each column.
+using QuantizePatch = Patch<16, 8, 4, false>;
+using DequantizePatch = Patch<8, 32, 8, true>;
+
+// For the input and the output.
+struct Units {
+  int from;
+  int to;
+};
+
+__device__ __forceinline__ float LargestAmong(int lanes, float amax) {
+#pragma unroll
+  for (int gap = 1; gap < 8; gap *= 2) {
+    if (gap < lanes) amax = fmaxf(amax, __shfl_xor_sync(kAllLanes, amax, gap));
+  }
+  return amax;
+}
+
+// It goes backwards, so that quantizing starts on what is still in the L2 cache.
+template <DataType kFrom, typename P = QuantizePatch>
+__global__ void __launch_bounds__(kPatchThreads)
+    ContiguousAmaxKernel(const __grid_constant__ ops::Amax<Tensor> op, const P patch, int unit) {
+  for (int64_t block = patch.blocks - 1 - blockIdx.x; block >= 0; block -= gridDim.x) {
+    const Run first = patch.FirstRun(block);
+    PatchRuns<kFrom, P> from(op.input, unit, first);
+    from.Load();
+    // Magnitudes order as their bits do.
+    auto report = [&](int row, uint32_t bits) {
+      if (bits == 0) return;
+      float& target =
+          FloatAt(op.output, first.b, (first.i + row * P::kRowStep) >> LineShift(op.recipe),
+                  first.j >> DepthShift(op.recipe));
+      atomicMax(reinterpret_cast<uint32_t*>(&target), bits);
+    };
+    float all = 0;
+#pragma unroll
+    for (int r = 0; r < P::kRows; ++r) {
+      float values[P::kRun];
+      from.Get(r, values);
+      const float amax = LargestMagnitude(values);
+      all = fmaxf(all, amax);
+      if (op.recipe != Recipe::kPerLine) continue;
+      const float line = LargestAmong(8, amax);
+      if (threadIdx.x % 8 == 0) report(r, __float_as_uint(line));
+    }
+    if (op.recipe == Recipe::kPerLine) continue;
+    const uint32_t bits = __reduce_max_sync(kAllLanes, __float_as_uint(all));
+    if (threadIdx.x % 32 == 0) report(0, bits);
+  }
+}
+
+template <DataType kFrom, DataType kTo, typename P = QuantizePatch>
+__global__ void __launch_bounds__(kPatchThreads, kFrom == DataType::kF32 ? 2 : 3)
+    ContiguousQuantizeKernel(const __grid_constant__ ops::Quantize<Tensor> op, const P patch,
+                             const Units units, const ScaleShape real) {
+  const Recipe recipe = op.output.recipe;
+  const int lanes_under_scale = HasWideBlocks(recipe) ? 1 : (1 << DepthShift(recipe)) / P::kRun;
+  AwaitEarlierKernels();
+  for (int64_t block = blockIdx.x; block < patch.blocks; block += gridDim.x) {
+    const Run first = patch.FirstRun(block);
+    PatchRuns<kFrom, P> from(op.input, units.from, first);
+    PatchRuns<kTo, P> to(op.output.elements, units.to, first);
+    from.Load();
+#pragma unroll
+    for (int r = 0; r < P::kRows; ++r) {
+      float values[P::kRun];
+      from.Get(r, values);
+      const float amax = LargestAmong(lanes_under_scale, LargestMagnitude(values));
+      const float factor = SettleScale(op, real, first.b, first.i + r * P::kRowStep, first.j, amax);
+#pragma unroll
+      for (float& value : values)
+        value = kTo == DataType::kI8 ? NearestInt8(value * factor) : value * factor;
+      to.Store(r, values);
+    }
+    if (op.output.multiplier && first.i == 0 && first.j == 0)
+      FloatAt(op.output.multiplier, first.b) = ChooseMultiplier(op, first.b);
+  }
+}
+
+template <DataType kFrom, DataType kTo, bool kColumnwise, typename P = DequantizePatch>
+__global__ void __launch_bounds__(kPatchThreads, 4)
+    ContiguousDequantizeKernel(const __grid_constant__ ops::Convert<Tensor> op, const P patch,
+                               const Units units) {
+  static_assert(P::kRun == P::kRows && P::kRowStep == 1);
+  const ScaledTensor& input = op.input;
+  AwaitEarlierKernels();
+  for (int64_t block = blockIdx.x; block < patch.blocks; block += gridDim.x) {
+    const Run first = patch.FirstRun(block);
+    PatchRuns<kFrom, P> from(input.elements, units.from, first);
+    PatchRuns<kTo, P> to(op.output, units.to, first);
+    from.Load();
+    // The thread's lines start at a multiple of eight, so their scales are evenly spaced, in a
+    // swizzled array too.
+    uint32_t stored[P::kRun] = {};
+    if (input.quantized() && from.rows() > 0) {
+      const int64_t line = kColumnwise ? first.j : first.i;
+      const int64_t block = (kColumnwise ? first.i : first.j) >> DepthShift(input.recipe);
+      auto index_of = [&](int64_t line) {
+        return ScaleIndex(input, first.b, line >> LineShift(input.recipe), block);
+      };
+      const int64_t index = index_of(line), step = index_of(line + 1) - index;
+      const bool bytes = HasByteScales(input.recipe);
+#pragma unroll
+      for (int t = 0; t < P::kRun; ++t) {
+        if (t >= (kColumnwise ? from.cols() : from.rows())) continue;
+        stored[t] = bytes ? LoadRaw<8>(input.scales.data, index + t * step)
+                          : LoadRaw<32>(input.scales.data, index + t * step);
+      }
+    }
+    const float multiplier = MultiplierOf(input, first.b);
+    float scales[P::kRun];
+#pragma unroll
+    for (int t = 0; t < P::kRun; ++t)
+      scales[t] = input.quantized() ? DecodeScale(input.recipe, stored[t]) : 1;
+    auto finish = [&]<bool kWhole>() {
+#pragma unroll
+      for (int r = 0; r < P::kRows; ++r) {
+        float values[P::kRun];
+        from.Get(r, values);
+#pragma unroll
+        for (int n = 0; n < P::kRun; ++n) {
+          // The output may be larger, and a scale need not be finite.
+          const bool inside = kWhole || (r < from.rows() && n < from.cols());
+          values[n] = inside ? values[n] * scales[kColumnwise ? n : r] * multiplier : 0;
+        }
+        to.Store(r, values);
+      }
+    };
+    from.rows() == P::kRows&& from.cols() == P::kRun ? finish.template operator()<true>()
+                                                     : finish.template operator()<false>();
+  }
+}
+
+constexpr TypeSet kUpToF32 = TypesWhere(IsWideFloat) & ~kTypesOfWidth<64>;
+
+// Calls `launch.template operator()<type>()` if the tensor suits these kernels.
+template <TypeSet kSet, typename F>
+std::optional<cudaError_t> WithTypeOf(const Tensor& tensor, F launch) {
+  std::optional<cudaError_t> result;
+  ForEachType<kSet>([&]<DataType kType>() {
+    if (tensor.type == kType && HasContiguousRows(tensor))
+      result = launch.template operator()<kType>();
+  });
+  return result;
+}
+
+}  // namespace
+
+std::optional<cudaError_t> TryContiguousAmax(const ops::Amax<Tensor>& op, cudaStream_t stream) {
+  const QuantizePatch patch(op.input.batch, op.input.rows, op.input.cols);
+  return WithTypeOf<kUpToF32>(op.input, [&]<DataType kFrom>() {
+    return LaunchBlocks(ContiguousAmaxKernel<kFrom>, patch.blocks, kPatchThreads, stream, op, patch,
+                        UnitOf(op.input));
+  });
+}
+
+std::optional<cudaError_t> TryContiguousQuantize(const ops::Quantize<Tensor>& op, int64_t lines,
+                                                 int64_t depth, cudaStream_t stream) {
+  const Tensor& output = op.output.elements;
+  const QuantizePatch patch(op.input.batch, lines, depth);
+  return WithTypeOf<kUpToF32>(op.input, [&]<DataType kFrom>() {
+    return WithTypeOf<kQuantizedTypes>(output, [&]<DataType kTo>() {
+      return LaunchBlocks<Start::kEarly>(
+          ContiguousQuantizeKernel<kFrom, kTo>, patch.blocks, kPatchThreads, stream, op, patch,
+          Units{UnitOf(op.input), UnitOf(output)},
+          ScaleShapeOf(op.output.recipe, op.input.rows, op.input.cols));
+    });
+  });
+}
+
+std::optional<cudaError_t> TryContiguousDequantize(const ops::Convert<Tensor>& op,
+                                                   cudaStream_t stream) {
+  const Tensor& input = op.input.elements;
+  // Most of a patch would be idle on a small or thin matrix, where Convert can join the rows.
+  if (!op.input.quantized() && (input.rows < DequantizePatch::kRows || input.cols < 128))
+    return std::nullopt;
+  const bool columnwise = op.input.quantized() && op.input.columnwise;
+  if (columnwise && input.type == DataType::kF4E2M1) return std::nullopt;
+  const DequantizePatch patch(op.output.batch, op.output.rows, op.output.cols);
+  return WithTypeOf<kQuantizedTypes>(input, [&]<DataType kFrom>() {
+    return WithTypeOf<kUpToF32>(op.output, [&]<DataType kTo>() {
+      const auto kernel = columnwise
+                              ? ContiguousDequantizeKernel<kFrom, kTo, kFrom != DataType::kF4E2M1>
+                              : ContiguousDequantizeKernel<kFrom, kTo, false>;
+      return LaunchBlocks<Start::kEarly>(kernel, patch.blocks, kPatchThreads, stream, op, patch,
+                                         Units{UnitOf(input), UnitOf(op.output)});
+    });
+  });
+}
+
+}  // namespace gemmd::kernels

@@ -1,0 +1,24 @@
+// Amax, Quantize and dequantizing where rows are contiguous. Knowing the types when compiling, and
+// keeping several rows in flight for each thread, takes these from a quarter of the memory's speed
+// to nearly all of it.
+#pragma once
+
+#include <optional>
+
+#include "gemmd/ops.h"
+
+namespace gemmd::kernels {
+
+// Each returns nothing, and launches nothing, if the op is not of that kind. For the first two the
+// lines are the rows.
+
+// Its output has been cleared.
+std::optional<cudaError_t> TryContiguousAmax(const ops::Amax<Tensor>& op, cudaStream_t stream);
+// It covers `lines` x `depth` elements, which reach over the padding of the scales.
+std::optional<cudaError_t> TryContiguousQuantize(const ops::Quantize<Tensor>& op, int64_t lines,
+                                                 int64_t depth, cudaStream_t stream);
+// From 8-bit or 4-bit elements, with or without scales.
+std::optional<cudaError_t> TryContiguousDequantize(const ops::Convert<Tensor>& op,
+                                                   cudaStream_t stream);
+
+}  // namespace gemmd::kernels
