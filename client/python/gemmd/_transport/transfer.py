@@ -23,9 +23,10 @@ from gemmd._transport.messages import field_header
 from gemmd._transport.workers import Workers
 from gemmd.v1 import buffer_pb2, call_pb2, matrix_pb2
 
-# grpcio copies each message while it holds the GIL. At this size that copy comes from the cache,
-# and the cost of a call is still small beside it.
 _CHUNK_BYTES = 2 << 20
+# Threads take turns at the GIL several times in a call, which costs as much as copying a megabyte.
+# So chunks grow up to this size, once there is one for every channel.
+_LARGEST_CHUNK_BYTES = 4 << 20
 _CONTROL_CHUNK_BYTES = 64 << 10
 _PROGRESS_DELAY_SECONDS = 0.5
 # By their sizes, the types that NumPy copies fastest.
@@ -33,7 +34,7 @@ _RAW = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64, 16: np.complex128
 
 
 def chunk_bytes(max_message_bytes: int) -> int:
-    """The size of a chunk, and of the largest matrix that travels in its call's message."""
+    """The least size of a chunk, and of the largest matrix that travels in its call's message."""
     return min(_CHUNK_BYTES, max_message_bytes // 4)
 
 
@@ -42,7 +43,8 @@ class Transfers:
 
     def __init__(self, endpoint: Endpoint, max_message_bytes: int, progress: bool) -> None:
         self._endpoint = endpoint
-        self._chunk_bytes = chunk_bytes(max_message_bytes) // max(_RAW) * max(_RAW)
+        self._least_chunk = chunk_bytes(max_message_bytes)
+        self._largest_chunk = min(_LARGEST_CHUNK_BYTES, max_message_bytes // 4)
         self._progress = progress
         self._framer = Framer()
         self._pool = Workers(len(BULK_CHANNELS), "gemmd-transfer")
@@ -90,7 +92,8 @@ class Transfers:
 
     def _for_each_chunk(self, size: int, move: Callable[[int, int, int], None], verb: str) -> None:
         """Calls `move(start, size, channel)`. None is in flight once this returns or raises."""
-        step = self._chunk_bytes
+        step = min(max(size // len(BULK_CHANNELS), self._least_chunk), self._largest_chunk)
+        step -= step % max(_RAW)
         if size <= step:
             if size:
                 move(0, size, BULK_CHANNELS[0] if size > _CONTROL_CHUNK_BYTES else CONTROL_CHANNEL)
