@@ -118,13 +118,18 @@ class _Bench:
                         yield self._row(case, shape, baseline, functools.partial(remote, x), theirs)
 
     def decoder(self) -> dict[str, Any]:
-        """A token after a prompt: its number goes in, and the logits of the next come out."""
+        """A token after a prompt: its number goes in, and the logits of the next come out.
+
+        The weights are named arrays, as those of a preloaded checkpoint are.
+        """
         model = self._network("LlamaForCausalLM", _LLAMA, torch.bfloat16)
         prompt, start = torch.randint(_TINY["vocab_size"], (1, _PROMPT)), torch.tensor(0)
         token, position = prompt[:, :1].clone(), torch.tensor(_PROMPT)
         dynamic = [{1: torch.export.Dim("length", max=_CACHE)}, None]
         exported = torch.export.export(_Decoder(model), (prompt, start), dynamic_shapes=dynamic)
-        remote = gemmd.torch.load(exported, self._gpu)
+        for name, weight in exported.named_parameters():
+            self._gpu.put(weight.detach(), name=name)
+        remote = gemmd.torch.load(exported, self._gpu, weights="")
         remote(prompt, start)
 
         local = _Decoder(copy.deepcopy(model).to(self._device))
