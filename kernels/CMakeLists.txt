@@ -4,7 +4,7 @@ add_library(gemmd_kernels SHARED
   elementwise/convert.cu elementwise/copy_rows.cu elementwise/elementwise.cu
   elementwise/epilogue.cu elementwise/rearrange.cu
   gemm/general.cu gemm/mixed.cu gemm/mixed_groups.cu gemm/tensor_maps.cc gemm/tiny.cu
-  gemm/tiny_staged.cu gemm/tiny_tensor_cores.cu
+  gemm/tiny_spans.cu gemm/tiny_staged.cu gemm/tiny_tensor_cores.cu
   indexing/indexing.cu
   quantize/contiguous.cu quantize/quantize.cu
   routing/combine.cu routing/gather_rows.cu routing/route.cu

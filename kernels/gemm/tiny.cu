@@ -13,10 +13,19 @@ namespace {
 // Keeps offsets within a member in an int.
 constexpr int64_t kMostStride = 1 << 24;
 
+constexpr int64_t kMostSideOfSpans = 1024;
+// Less would leave most of a tile of the tensor cores empty.
+constexpr int kLeastWorkOfSpans = 2048;
+
 cudaError_t LaunchBatch(DataType type, const Batch& batch, cudaStream_t stream) {
-  const std::optional<cudaError_t> result =
-      IsHalf(type) ? TryTensorCores(type, batch, stream) : std::nullopt;
-  return result ? *result : LaunchStaged(type, batch, stream);
+  if (std::max({batch.m(), batch.n(), batch.k()}) > kMostSide)
+    return LaunchSpans(type, batch, stream);
+  if (IsHalf(type)) {
+    if (const auto result = TryTensorCores(type, batch, stream)) return *result;
+    if (batch.m() * batch.n() * batch.k() >= kLeastWorkOfSpans && FitsAsSpans(batch))
+      return LaunchSpans(type, batch, stream);
+  }
+  return LaunchStaged(type, batch, stream);
 }
 
 Matrices MatricesOf(const Tensor& tensor, const void* const* each, int alignment) {
@@ -34,6 +43,20 @@ Matrices MatricesOf(const Tensor& tensor, const void* const* each, int alignment
           1 << std::countr_zero(bits | 16)};
 }
 
+Batch BatchOf(const ops::Arithmetic<Tensor>& arithmetic, const ops::Product<Tensor>& shape,
+              const MemberAddresses& members) {
+  const bool as_is = shape.results.d.RunsAlongRows();
+  const ops::Product<Tensor> product = WithRowMajorResult(shape);
+  const int alignment = members.alignment;
+  return {MatricesOf(product.a.elements, as_is ? members.a : members.b, alignment),
+          MatricesOf(Transposed(product.b.elements), as_is ? members.b : members.a, alignment),
+          MatricesOf(product.results.c, members.c, alignment),
+          MatricesOf(product.results.d, members.d, alignment),
+          members.count,
+          arithmetic.alpha.real,
+          arithmetic.beta.real};
+}
+
 }  // namespace
 }  // namespace tiny
 
@@ -43,10 +66,13 @@ bool TinyGemmTakes(const ops::Arithmetic<Tensor>& arithmetic, const ops::Product
     return (tensor.rows <= 1 || tensor.row_stride <= tiny::kMostStride) &&
            (tensor.cols <= 1 || tensor.col_stride <= tiny::kMostStride);
   };
-  return std::max({product.m(), product.n(), product.k()}) <= 32 && IsWideFloat(type) &&
-         product.a.elements.type == type && IsPlainProduct(arithmetic, product) &&
-         compact(product.a.elements) && compact(product.b.elements) && compact(product.results.c) &&
-         compact(product.results.d);
+  const int64_t side = std::max({product.m(), product.n(), product.k()});
+  const bool fits =
+      side <= tiny::kMostSide || (IsHalf(type) && side <= tiny::kMostSideOfSpans &&
+                                  tiny::FitsAsSpans(tiny::BatchOf(arithmetic, product, {})));
+  return fits && IsWideFloat(type) && product.a.elements.type == type &&
+         IsPlainProduct(arithmetic, product) && compact(product.a.elements) &&
+         compact(product.b.elements) && compact(product.results.c) && compact(product.results.d);
 }
 
 cudaError_t TinyGemm(const ops::Arithmetic<Tensor>& arithmetic, const ops::Product<Tensor>& product,
@@ -57,18 +83,7 @@ cudaError_t TinyGemm(const ops::Arithmetic<Tensor>& arithmetic, const ops::Produ
 cudaError_t TinyGemm(const ops::Arithmetic<Tensor>& arithmetic, const ops::Product<Tensor>& shape,
                      const MemberAddresses& members, cudaStream_t stream) {
   if (members.count == 0 || shape.m() == 0 || shape.n() == 0) return cudaSuccess;
-  const bool as_is = shape.results.d.RunsAlongRows();
-  const ops::Product<Tensor> product = WithRowMajorResult(shape);
-  const int alignment = members.alignment;
-  const tiny::Batch batch = {
-      tiny::MatricesOf(product.a.elements, as_is ? members.a : members.b, alignment),
-      tiny::MatricesOf(Transposed(product.b.elements), as_is ? members.b : members.a, alignment),
-      tiny::MatricesOf(product.results.c, members.c, alignment),
-      tiny::MatricesOf(product.results.d, members.d, alignment),
-      members.count,
-      arithmetic.alpha.real,
-      arithmetic.beta.real};
-  return tiny::LaunchBatch(product.results.d.type, batch, stream);
+  return tiny::LaunchBatch(shape.results.d.type, tiny::BatchOf(arithmetic, shape, members), stream);
 }
 
 }  // namespace gemmd::kernels

@@ -10,6 +10,7 @@
 namespace gemmd::kernels::tiny {
 
 inline constexpr int kThreads = 256;
+inline constexpr int kMostSide = 32;
 
 // One matrix of every member. A and B are both seen as lines x k.
 struct Matrices {
@@ -83,7 +84,11 @@ class Divisor {
   uint32_t reciprocal_;
 };
 
-// tiny_staged.cu.
+// tiny_spans.cu, for 16-bit types.
+bool FitsAsSpans(const Batch& batch);
+cudaError_t LaunchSpans(DataType type, const Batch& batch, cudaStream_t stream);
+
+// tiny_staged.cu. No side is above kMostSide, here and in the next.
 cudaError_t LaunchStaged(DataType type, const Batch& batch, cudaStream_t stream);
 
 // tiny_tensor_cores.cu. Returns nothing, and launches nothing, unless the batch is made of vectors.

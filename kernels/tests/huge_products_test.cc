@@ -84,7 +84,8 @@ ops::Product<Tensor> Tall(Ends& ends, DataType type) {
 
 TEST_F(KernelTest, MultipliesAHugeBatchOfTinyProducts) {
   for (const DataType type : {kBF16, kF32}) {
-    for (const int64_t m : {1, 32}) {
+    for (const int64_t m : {1, 32, 64}) {
+      if (m > 32 && type == kF32) continue;
       Ends ends(type, type);
       ops::Product<Tensor> product = Tall(ends, type);
       if (!ends.fits()) GTEST_SKIP() << "no room";

@@ -68,6 +68,30 @@ TEST_F(KernelTest, MultipliesTinyBatches) {
   }
 }
 
+// Members of odd sizes start at every place in a vector.
+TEST_F(KernelTest, MultipliesSmallBatchesWithOddSides) {
+  constexpr Shape kShapes[] = {{33, 1, 1},   {1, 35, 17},  {3, 3, 301},  {35, 24, 38},
+                               {41, 67, 70}, {91, 41, 79}, {95, 97, 131}};
+  for (const DataType type : {kF16, kBF16}) {
+    for (const Shape shape : kShapes) {
+      for (int orders = 0; orders < 8 && !HasFailure(); ++orders) {
+        SCOPED_TRACE(Describe(shape, type, orders));
+        Mirror mirror;
+        const bool with_c = orders % 3 == 1;
+        const auto arithmetic = ArithmeticFor(type, with_c);
+        auto product = PlainProduct(mirror, shape, type, type, orders, 0, with_c, /*batch=*/11);
+        if (orders % 3 == 2)
+          product.a = PlainProduct(mirror, shape, type, type, orders, 3, false, /*batch=*/11).a;
+        ASSERT_TRUE(TinyGemmTakes(arithmetic, product.Map(mirror)));
+        mirror.Upload();
+        GEMMD_EXPECT_CUDA(TinyGemm(arithmetic, product.Map(mirror), nullptr));
+        cpu::Multiply(arithmetic, product);
+        mirror.ExpectSame();
+      }
+    }
+  }
+}
+
 TEST_F(KernelTest, MultipliesTinyMembersAnywhere) {
   constexpr int kCount = 11;
   for (const DataType type : {kF64, kF32, kBF16}) {

@@ -49,8 +49,12 @@ class Drawer {
     if (Percent(45)) DrawEpilogue();
     if (form < 25) {
       DrawList(/*equal=*/form < 18);
+    } else if (form < 35) {
+      const int64_t side = Spread(8, 128);
+      auto near = [&] { return Spread(side / 4, side); };
+      Add(Fitted({near(), near(), near(), Spread(128, 1000)}, 1));
     } else {
-      Add(DrawSize(form < 45 ? Spread(2, 2000) : 1, 1));
+      Add(DrawSize(form < 52 ? Spread(2, 2000) : 1, 1));
     }
     Finish();
     return std::move(problem_);
@@ -136,8 +140,12 @@ class Drawer {
 
   // Of one of `parts` products, which share the room and the work.
   Size DrawSize(int64_t batch, int64_t parts) {
-    Size size = {Spread(1, kLongestSide), Spread(1, kLongestSide),
-                 Percent(50) ? Spread(1, kLongestSide) : Spread(256, kLongestSum), batch};
+    return Fitted({Spread(1, kLongestSide), Spread(1, kLongestSide),
+                   Percent(50) ? Spread(1, kLongestSide) : Spread(256, kLongestSum), batch},
+                  parts);
+  }
+
+  Size Fitted(Size size, int64_t parts) {
     const bool paired = a_.type == kF4E2M1 || b_.type == kF4E2M1;
     const int64_t step = tidy_ ? OneOf({4, 8, 8, 16, 16, 32}) : paired ? 2 : 1;
     const bool fast = arithmetic().accumulator == kF32 || (a_.type == kI8 && b_.type == kI8);

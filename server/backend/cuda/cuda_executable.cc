@@ -44,7 +44,7 @@ CudaExecutable::CudaExecutable(Dataflow planned, std::vector<Launch> launches, c
     const Step& step = plan().steps[i];
     seconds_ += step_seconds_.emplace_back(
         std::max(SecondsOf(step, plan(), speeds), LeastSecondsOf(step.op, launches_[i])));
-    if (CanBeConfined(i))
+    if (CanBeConfined(i) && !plan().reproducible)
       longest_confinable_seconds_ = std::max(longest_confinable_seconds_, step_seconds_[i]);
     const int64_t table = TableEntries(step.op, launches_[i]) *
                           static_cast<int64_t>(kernels::WorkList::kMostBytesPerEntry);
@@ -53,12 +53,10 @@ CudaExecutable::CudaExecutable(Dataflow planned, std::vector<Launch> launches, c
   }
 }
 
-// The order of a sum may depend on the number of multiprocessors. The mixed kernel's work is dealt
-// out for all of them.
+// The mixed kernel's work is dealt out for all multiprocessors.
 bool CudaExecutable::CanBeConfined(size_t step) const {
   const Launch::Kernel kernel = launches_[step].kernel;
-  return !plan().reproducible && kernel != Launch::Kernel::kCopy &&
-         kernel != Launch::Kernel::kMixed;
+  return kernel != Launch::Kernel::kCopy && kernel != Launch::Kernel::kMixed;
 }
 
 int64_t CudaExecutable::host_bytes() const {

@@ -28,7 +28,8 @@ class CudaExecutable final : public Executable {
   double seconds() const { return seconds_; }
   // Whether a step can run on fewer multiprocessors than the GPU has, and lose no more than that.
   bool CanBeConfined(size_t step) const;
-  // Of the longest such step.
+  // Of the longest such step. It is 0 for a reproducible program, since the order of a sum may
+  // depend on the number of multiprocessors.
   double longest_confinable_seconds() const { return longest_confinable_seconds_; }
 
   // The arena, and then memory that each launch has to itself while it runs, as for its table.

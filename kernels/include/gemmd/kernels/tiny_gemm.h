@@ -1,5 +1,5 @@
-// Batches of products with no side above 32, at the speed of memory. See work_list.h
-// for what all launches have in common.
+// Batches of small products, at the speed of memory. See work_list.h for what all launches have in
+// common.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +11,8 @@
 namespace gemmd::kernels {
 
 // True for D = alpha * A * B + beta * C with numbers as coefficients, all in one of F64, F32, F16
-// and BF16, in any order and at any alignment.
+// and BF16, in any order and at any alignment. No side is above 32; or else the type has 16 bits,
+// D has no gaps, and a member's A, B and D together span about 72 KiB at most.
 bool TinyGemmTakes(const ops::Arithmetic<Tensor>& arithmetic, const ops::Product<Tensor>& product);
 
 cudaError_t TinyGemm(const ops::Arithmetic<Tensor>& arithmetic, const ops::Product<Tensor>& product,

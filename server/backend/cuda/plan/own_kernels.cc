@@ -15,7 +15,8 @@ using Arithmetic = ops::Arithmetic<View>;
 // On a short batch of larger members the library's kernels end a microsecond sooner.
 constexpr int64_t kAlwaysTinySide = 16;
 constexpr int64_t kLeastTinyBatch = 256;
-// Beyond this the library's F64 tensor cores win.
+// Beyond these the library wins: on aligned members, and with its tensor cores for F64.
+constexpr int64_t kMostAlignedTinySide = 32;
 constexpr double kMostTinyWorkInF64 = 24 * 24 * 16;
 
 // A smaller result leaves so many multiprocessors idle that ordinary arithmetic is as fast.
@@ -31,9 +32,12 @@ bool SameLayout(const View& a, const View& b) {
 
 bool SuitsTiny(const Arithmetic& arithmetic, const Product& product, int64_t count) {
   const bool f64 = arithmetic.accumulator == DataType::kF64;
+  const int64_t side = std::max({product.m(), product.n(), product.k()});
+  const bool aligned = IsVectorAligned(product.a.elements) && IsVectorAligned(product.b.elements) &&
+                       IsVectorAligned(product.results.d);
   return (!f64 || product.work() <= kMostTinyWorkInF64) &&
-         (count >= kLeastTinyBatch ||
-          std::max({product.m(), product.n(), product.k()}) <= kAlwaysTinySide) &&
+         (!aligned || side <= kMostAlignedTinySide) &&
+         (count >= kLeastTinyBatch || side <= kAlwaysTinySide) &&
          kernels::TinyGemmTakes(arithmetic.Map(Unplaced), product.Map(Unplaced));
 }
 

@@ -168,7 +168,7 @@ absl::Status CudaLane::Compute(Work& work, bool may_replay) {
   ABSL_RETURN_IF_ERROR(Launcher(streams_, executable, work.placement).ClearChecks());
   auto announce = [&](size_t step) { return Announce(work, executable.step_seconds()[step]); };
   auto confines = [&](size_t step) {
-    return !urgent_ && executable.step_seconds()[step] > kLongLaunchSeconds &&
+    return IsInTheWay(executable) && executable.step_seconds()[step] > kLongLaunchSeconds &&
            executable.CanBeConfined(step) && gpu_.reserve.wanted();
   };
   for (int64_t round = 0; round < work.bindings.repeat; ++round) {
