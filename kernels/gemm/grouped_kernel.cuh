@@ -210,15 +210,6 @@ __device__ __forceinline__ void LoadScales(const Job& job, Shared& shared, int t
   }
 }
 
-// The two groups take turns at the tensor cores, so that one scales its sums while the other
-// multiplies. The barriers before these are those of StoreHalves.
-__device__ __forceinline__ void AwaitTurn(int group) {
-  NamedBarrier::sync(kMultipliers, 2 + group);
-}
-__device__ __forceinline__ void PassTurn(int group) {
-  NamedBarrier::arrive(kMultipliers, 3 - group);
-}
-
 template <DataType kType, bool kAlongK, int kUnits>
 __device__ __forceinline__ void MultiplyTile(const Job& job, int group, Shared& shared,
                                              Cursor& cursor, float* sums) {
@@ -342,7 +333,7 @@ __device__ __forceinline__ void MultiplyTiles(const Job& job, Shared& shared, in
   ClearRowsAfterGroups(job);
   Cursor cursor;
   float sums[MostRows(kType) / 2] = {};
-  if (IsFp8(kType) && group == 1) PassTurn(group);
+  if constexpr (IsFp8(kType)) BeginTurns(group);
 
   for (uint32_t index = 0;; ++index) {
     const int units = __shfl_sync(kAllLanes, shared.AwaitTile(index).units(), 0);

@@ -112,6 +112,19 @@ __device__ __forceinline__ void MultiplyStep(const uint32_t (&a)[4], uint32_t b,
   Issue<Instruction>(a, Describe<true>(b, step), sums, add, std::make_index_sequence<N / 2>());
 }
 
+// Two warp groups that start their products together also wait for them together, and then leave
+// the tensor cores idle together. With these they take turns, and one does its other work while the
+// other multiplies. They use the named barriers 2 and 3.
+__device__ __forceinline__ void AwaitTurn(int group) {
+  NamedBarrier::sync(2 * kGroupThreads, 2 + group);
+}
+__device__ __forceinline__ void PassTurn(int group) {
+  NamedBarrier::arrive(2 * kGroupThreads, 3 - group);
+}
+__device__ __forceinline__ void BeginTurns(int group) {
+  if (group == 1) PassTurn(group);
+}
+
 // Runs the products that `start` starts, which write the first `kCount` of `sums`, to their end.
 template <int kCount, typename Start>
 __device__ __forceinline__ void RunProducts(float* sums, Start start) {

@@ -65,6 +65,17 @@ class Columns {
     for (int c = 0; c < 2; ++c) next_[c] += kSlabBytes, next_scales_[c] += scale_step_;
   }
 
+  // Asks the L2 cache for a later slab, in one instruction: each lane of a quad takes a column or
+  // its scales. Scales that lie along k come with the earlier ones.
+  __device__ __forceinline__ void Prefetch() const {
+    constexpr int kAhead = 3;
+    const bool second = threadIdx.x & 1, scales = threadIdx.x & 2;
+    const void* address = (second ? next_[1] : next_[0]) + kAhead * kSlabBytes;
+    if (scales) address = (second ? next_scales_[1] : next_scales_[0]) + kAhead * scale_step_;
+    if (left_ >= (kAhead + 1) * kSlabDepth && (!scales || scale_step_ >= 32))
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+  }
+
   // The slab that was fetched last.
   __device__ __forceinline__ Slab Take() {
     Slab slab;

@@ -47,13 +47,12 @@ struct Schedule {
   int share;
 
   constexpr Schedule(int tiles, int slabs, int blocks) : shared(tiles % blocks) {
-    share =
-        static_cast<int>(std::max(CeilDiv(int64_t{shared} * slabs, blocks), int64_t{kLeastShare}));
+    share = std::max((shared * slabs + blocks - 1) / blocks, int{kLeastShare});
     if (share + kSlabsToJoin >= slabs) shared = 0;
     whole = tiles - shared;
   }
 
-  static constexpr int64_t kLeastShare = 4;
+  static constexpr int kLeastShare = 4;
   // Joining takes as long as multiplying this many slabs.
   static constexpr int kSlabsToJoin = 4;
 };
@@ -76,6 +75,8 @@ struct Job {
   int across;  // Tiles in a band.
   int blocks;
   float sum_factor;
+  int bands_in_member;  // Unless the rows come in groups.
+  bool plain;           // Whether sums only have to be rounded, into aligned pairs of 16 bits.
 
   // In the workspace.
   Tensor packed;
@@ -84,11 +85,10 @@ struct Job {
   Band* bands;        // For groups.
   int* band_count;
 
-  constexpr int band_rows() const { return height / pieces; }
-  constexpr int bands_in_member() const { return CeilDiv(results.d.rows, band_rows()); }
+  constexpr int band_rows() const { return pieces == 2 ? height / 2 : height; }
 
   __host__ __device__ int CountBands() const {
-    return offsets ? *band_count : results.d.batch * bands_in_member();
+    return offsets ? *band_count : results.d.batch * bands_in_member;
   }
 
   // Tiles run down several bands before they move across, so that those in work at one time share
@@ -101,8 +101,8 @@ struct Job {
     const int band = top + number % down;
     const int first_col = number / down * kTileCols;
     if (offsets) return {bands[band], first_col};
-    const int m = results.d.rows, each = (m + band_rows() - 1) / band_rows();
-    const int member = band / each, first = band % each * band_rows();
+    const int m = results.d.rows;
+    const int member = band / bands_in_member, first = band % bands_in_member * band_rows();
     return {{member, member * m + first, min(band_rows(), m - first)}, first_col};
   }
 

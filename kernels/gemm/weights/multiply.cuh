@@ -103,6 +103,8 @@ class Block {
       float* target = kRecipe == Recipe::kNone ? part : sums_;
       StartProducts(weights, target);
       if (!kFetchesEarly && more) columns_.Fetch();
+      // With a second block beside it, the instruction costs more than the wait.
+      if (kResident == 1) columns_.Prefetch();
       cute::warpgroup_wait<0>();
 #pragma unroll
       for (int i = 0; i < kSums; ++i) cute::warpgroup_fence_operand(target[i]);
@@ -134,6 +136,7 @@ class Block {
 
   // Sixteen rows at a time, in a loop that is not unrolled, so that the epilogue appears once.
   __device__ __forceinline__ void Finish(const Tile& tile) const {
+    if (job_.plain) return FinishPlainly(tile);
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     auto& staged = shared_.staged[warp];
     const float factor = job_.FactorOf(tile);
@@ -166,6 +169,26 @@ class Block {
   }
 
  private:
+  // Straight from the registers: the lanes that have one row fill a sector of it.
+  __device__ __forceinline__ void FinishPlainly(const Tile& tile) const {
+    const Tensor& d = job_.results.d;
+    const int col = tile.first_col + Weights::Own(), top = threadIdx.x % 4 * 2;
+    const int rows = col < d.cols ? tile.rows - top : 0;
+    const int64_t b = job_.offsets ? 0 : tile.member;
+    auto* to = static_cast<uint16_t*>(d.data) + d.Index(b, tile.first_row + top - b * d.rows, col);
+    const float factor = job_.FactorOf(tile);
+#pragma unroll
+    for (int i = 0; i < kSums; i += 4, to += 8 * d.row_stride) {
+#pragma unroll
+      for (int e = 0; e < 2; ++e) {
+        const float left = sums_[i + e] * factor, right = sums_[i + 2 + e] * factor;
+        const uint32_t pair = d.type == DataType::kF16 ? PackPair<DataType::kF16>(left, right)
+                                                       : PackPair<DataType::kBF16>(left, right);
+        if (2 * i + e < rows) *reinterpret_cast<uint32_t*>(to + e * d.row_stride) = pair;
+      }
+    }
+  }
+
   __device__ __forceinline__ void FetchRows(const Task& task, int slab, int stage) const {
     hopper::Barrier& full = shared_.full[stage];
     slab += task.first_slab;

@@ -52,6 +52,13 @@ ScaledTensor LinesOf(const ScaledTensor& b) {
   return weights;
 }
 
+bool OnlyRounds(const ops::Arithmetic<Tensor>& arithmetic, const ops::Results<Tensor>& results) {
+  const auto& [c, bias, d, pre_activation] = results;
+  return !arithmetic.alpha.matrix && arithmetic.alpha.real == 1 && !c && !bias && !pre_activation &&
+         arithmetic.activation == Activation::kNone && IsHalf(d.type) && d.col_stride == 1 &&
+         HasWholeRuns<2>(d);
+}
+
 // The quickest for `rows` that meet one matrix.
 int HeightFor(int64_t rows) {
   return std::ranges::min(kHeights, {}, [rows](int height) {
@@ -73,6 +80,8 @@ int64_t LayOut(Job& job, int multiprocessors, void* workspace) {
   job.across = CeilDiv(job.results.d.cols, kTileCols);
   job.blocks = multiprocessors * BlocksPerMultiprocessor(job.weights.elements.type, job.height);
   job.sum_factor = SumFactor(type, recipe);
+  job.bands_in_member = CeilDiv(job.results.d.rows, job.band_rows());
+  job.plain = job.pieces == 1 && OnlyRounds(job.arithmetic, job.results);
 
   int64_t used = 0;
   auto take = [&]<typename T>(T*& address, int64_t bytes) {

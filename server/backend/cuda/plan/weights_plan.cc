@@ -19,9 +19,10 @@ constexpr int64_t kMostDepthPerColumn = 2;
 constexpr int64_t kAnyDepth = 4096;
 
 // With more rows than these, the library wins: on FP8 that must be copied first, and on weights
-// that are first decoded.
+// that are first decoded to 16 bits or to TF32.
 constexpr int64_t kMostRowsOnCopies = 512;
 constexpr int64_t kMostRowsOnDecoded = 512;
+constexpr int64_t kMostRowsInTf32 = 1024;
 
 bool IsAlongK(const View& lines) { return lines.col_stride == 1 || lines.cols == 1; }
 
@@ -34,8 +35,7 @@ int64_t MostRows(const PlanBuilder& plan, const Arithmetic& arithmetic, const Op
     return IsAlongK(weights.elements) && !as_they_lie ? kMostRowsOnCopies : 0;
   }
   // TF32 runs at half speed, and so do the two pieces that an F16 row becomes beside MX weights.
-  if (best.precision == Precision::kTf32 && HasByteScales(weights.recipe))
-    return kMostRowsOnDecoded;
+  if (best.precision == Precision::kTf32 && HasByteScales(weights.recipe)) return kMostRowsInTf32;
   if (BitsOf(best.a.type) > 16) return std::numeric_limits<int64_t>::max();
   return IsAlongK(weights.elements) ? std::min(kMostRowsOnDecoded, weights.elements.rows) : 0;
 }
