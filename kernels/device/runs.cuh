@@ -76,6 +76,10 @@ __device__ __forceinline__ Vector<BitsOf(kType), N> EncodeRun(const Acc (&values
     } else if constexpr (kPairs && IsFp8(kType)) {
       reinterpret_cast<uint16_t*>(bits.raw)[n] = __nv_cvt_float2_to_fp8x2(
           {low, high}, __NV_SATFINITE, kType == DataType::kF8E4M3 ? __NV_E4M3 : __NV_E5M2);
+    } else if constexpr (kPairs && kType == DataType::kI8) {
+      // As Encode, without its branches: this conversion saturates, and makes NaN 0.
+      bits.raw[2 * n] = min(max(__float2int_rz(low), -128), 127);
+      bits.raw[2 * n + 1] = min(max(__float2int_rz(high), -128), 127);
     } else if constexpr (kPairs && kType == DataType::kBF16) {
       reinterpret_cast<__nv_bfloat162*>(bits.raw)[n] = __floats2bfloat162_rn(low, high);
     } else if constexpr (kPairs && kType == DataType::kF16) {

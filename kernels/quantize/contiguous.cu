@@ -1,6 +1,7 @@
 // Work: a block owns a patch. The lanes that share a scale are neighbours, and agree on it by
 //       shuffles.
 #include "common/ops/scale_math.h"
+#include "kernels/device/finish.cuh"
 #include "kernels/quantize/contiguous.cuh"
 #include "kernels/quantize/patches.cuh"
 
@@ -59,28 +60,52 @@ __global__ void __launch_bounds__(kPatchThreads)
   }
 }
 
-template <DataType kFrom, DataType kTo, typename P = QuantizePatch>
-__global__ void __launch_bounds__(kPatchThreads, kFrom == DataType::kF32 ? 2 : 3)
-    ContiguousQuantizeKernel(const __grid_constant__ ops::Quantize<Tensor> op, const P patch,
-                             const Units units, const ScaleShape real) {
+template <typename P, typename From, typename To>
+__device__ __forceinline__ void QuantizeRuns(const ops::Quantize<Tensor>& op, ScaleShape real,
+                                             const Run& first, const From& from, To& to) {
+  __builtin_assume(op.output.elements.type == To::type());
   const Recipe recipe = op.output.recipe;
   const int lanes_under_scale = HasWideBlocks(recipe) ? 1 : (1 << DepthShift(recipe)) / P::kRun;
-  AwaitEarlierKernels();
+  float factor = 0;
+#pragma unroll
+  for (int r = 0; r < P::kRows; ++r) {
+    float values[P::kRun];
+    from.Get(r, values);
+    const float amax = LargestAmong(lanes_under_scale, LargestMagnitude(values));
+    if (r == 0 || LineShift(recipe) == 0)
+      factor = SettleScale(op, real, first.b, first.i + r * P::kRowStep, first.j, amax);
+#pragma unroll
+    for (float& value : values)
+      value = To::type() == DataType::kI8 ? NearestInt8(value * factor) : value * factor;
+    to.Store(r, values);
+  }
+}
+
+// On a multiprocessor: as many as the registers allow.
+constexpr int BlocksOfQuantize(DataType from, DataType to, bool whole) {
+  return from == DataType::kF32 ? 2 : whole && from == DataType::kBF16 && IsFp8(to) ? 4 : 3;
+}
+
+template <DataType kFrom, DataType kTo, bool kWhole, typename P = QuantizePatch>
+__global__ void __launch_bounds__(kPatchThreads, BlocksOfQuantize(kFrom, kTo, kWhole))
+    ContiguousQuantizeKernel(const __grid_constant__ ops::Quantize<Tensor> op, const P patch,
+                             const Units units, const ScaleShape real) {
+  constexpr bool kFp4 = kTo == DataType::kF4E2M1;
+  constexpr Recipe kFirst = kFp4 ? Recipe::kMxfp4 : Recipe::kPerTensor;
+  constexpr Recipe kLast = kFp4 ? Recipe::kNvfp4 : IsFp8(kTo) ? Recipe::kMxfp8 : Recipe::kBlock2d;
   for (int64_t block = blockIdx.x; block < patch.blocks; block += gridDim.x) {
     const Run first = patch.FirstRun(block);
-    PatchRuns<kFrom, P> from(op.input, units.from, first);
-    PatchRuns<kTo, P> to(op.output.elements, units.to, first);
+    PatchRuns<kFrom, P, kWhole> from(op.input, units.from, first);
+    PatchRuns<kTo, P, kWhole> to(op.output.elements, units.to, first);
     from.Load();
-#pragma unroll
-    for (int r = 0; r < P::kRows; ++r) {
-      float values[P::kRun];
-      from.Get(r, values);
-      const float amax = LargestAmong(lanes_under_scale, LargestMagnitude(values));
-      const float factor = SettleScale(op, real, first.b, first.i + r * P::kRowStep, first.j, amax);
-#pragma unroll
-      for (float& value : values)
-        value = kTo == DataType::kI8 ? NearestInt8(value * factor) : value * factor;
-      to.Store(r, values);
+    if constexpr (kWhole) {
+      // Choosing and placing a scale then takes far fewer instructions.
+      WithEnum<kFirst, kLast>(op.output.recipe, [&]<Recipe kRecipe>() {
+        __builtin_assume(op.output.recipe == kRecipe);
+        QuantizeRuns<P>(op, real, first, from, to);
+      });
+    } else {
+      QuantizeRuns<P>(op, real, first, from, to);
     }
     if (op.output.multiplier && first.i == 0 && first.j == 0)
       FloatAt(op.output.multiplier, first.b) = ChooseMultiplier(op, first.b);
@@ -93,7 +118,6 @@ __global__ void __launch_bounds__(kPatchThreads, 4)
                                const Units units) {
   static_assert(P::kRun == P::kRows && P::kRowStep == 1);
   const ScaledTensor& input = op.input;
-  AwaitEarlierKernels();
   for (int64_t block = blockIdx.x; block < patch.blocks; block += gridDim.x) {
     const Run first = patch.FirstRun(block);
     PatchRuns<kFrom, P> from(input.elements, units.from, first);
@@ -167,13 +191,19 @@ std::optional<cudaError_t> TryContiguousAmax(const ops::Amax<Tensor>& op, cudaSt
 std::optional<cudaError_t> TryContiguousQuantize(const ops::Quantize<Tensor>& op, int64_t lines,
                                                  int64_t depth, cudaStream_t stream) {
   const Tensor& output = op.output.elements;
+  const Recipe recipe = op.output.recipe;
+  if (HasFp4Elements(recipe) != (output.type == DataType::kF4E2M1) ||
+      (recipe == Recipe::kMxfp8 && !IsFp8(output.type)))
+    return std::nullopt;
   const QuantizePatch patch(op.input.batch, lines, depth);
+  const bool whole = IsWhole<QuantizePatch>(op.input) && IsWhole<QuantizePatch>(output);
   return WithTypeOf<kUpToF32>(op.input, [&]<DataType kFrom>() {
     return WithTypeOf<kQuantizedTypes>(output, [&]<DataType kTo>() {
-      return LaunchBlocks<Start::kEarly>(
-          ContiguousQuantizeKernel<kFrom, kTo>, patch.blocks, kPatchThreads, stream, op, patch,
-          Units{UnitOf(op.input), UnitOf(output)},
-          ScaleShapeOf(op.output.recipe, op.input.rows, op.input.cols));
+      const auto kernel = whole ? ContiguousQuantizeKernel<kFrom, kTo, true>
+                                : ContiguousQuantizeKernel<kFrom, kTo, false>;
+      return LaunchBlocks(kernel, patch.blocks, kPatchThreads, stream, op, patch,
+                          Units{UnitOf(op.input), UnitOf(output)},
+                          ScaleShapeOf(recipe, op.input.rows, op.input.cols));
     });
   });
 }
@@ -192,8 +222,8 @@ std::optional<cudaError_t> TryContiguousDequantize(const ops::Convert<Tensor>& o
       const auto kernel = columnwise
                               ? ContiguousDequantizeKernel<kFrom, kTo, kFrom != DataType::kF4E2M1>
                               : ContiguousDequantizeKernel<kFrom, kTo, false>;
-      return LaunchBlocks<Start::kEarly>(kernel, patch.blocks, kPatchThreads, stream, op, patch,
-                                         Units{UnitOf(input), UnitOf(op.output)});
+      return LaunchBlocks(kernel, patch.blocks, kPatchThreads, stream, op, patch,
+                          Units{UnitOf(input), UnitOf(op.output)});
     });
   });
 }

@@ -52,8 +52,16 @@ inline int UnitOf(const Tensor& tensor) {
                                BytesOf(tensor.type, strides) | BytesOf(tensor.type, tensor.cols));
 }
 
+// Whether all its runs are whole, and move in the widest units.
+template <typename P>
+bool IsWhole(const Tensor& tensor) {
+  return tensor.cols % P::kRun == 0 &&
+         UnitOf(tensor) >= std::min<int64_t>(16, BytesOf(tensor.type, P::kRun));
+}
+
 // A thread's runs in one tensor. What lies outside it reads as zero bytes and is not written.
-template <DataType kType, typename P>
+// kWhole promises that IsWhole holds, which saves a sixth of a quantizer's time.
+template <DataType kType, typename P, bool kWhole = false>
 class PatchRuns {
  public:
   __device__ PatchRuns(const Tensor& tensor, int unit, const Run& first)
@@ -64,6 +72,7 @@ class PatchRuns {
         rows_(first.j < tensor.cols ? RowsAmong(tensor.rows - first.i) : 0),
         cols_(std::min(first.Before(tensor.cols), int{P::kRun})) {}
 
+  static constexpr DataType type() { return kType; }
   __device__ int rows() const { return rows_; }
   __device__ int cols() const { return cols_; }
 
@@ -123,14 +132,14 @@ class PatchRuns {
   template <int kUnit = (kBytes < 16 ? kBytes : 16), typename F>
   __device__ __forceinline__ void ForEachUnit(int begin, int end, F&& f) {
     if constexpr (kUnit > std::max(kBits / 8, 1)) {
-      if (unit_ < kUnit) return ForEachUnit<kUnit / 2>(begin, end, f);
+      if (!kWhole && unit_ < kUnit) return ForEachUnit<kUnit / 2>(begin, end, f);
     }
     using Unit = std::conditional_t<kUnit == 16, uint4, RawOf<8 * kUnit>>;
 #pragma unroll
     for (int r = begin; r < end; ++r) {
 #pragma unroll
       for (int at = 0; at < kBytes; at += kUnit) {
-        if (r < rows_ && (at == 0 || 8 * at < cols_ * kBits))
+        if (r < rows_ && (kWhole || at == 0 || 8 * at < cols_ * kBits))
           f(reinterpret_cast<Unit*>(first_ + r * step_ + at), &words_[r][at / 4], at % 4 * 8);
       }
     }
