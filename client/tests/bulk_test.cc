@@ -32,13 +32,13 @@ GEMMD_ON_BOTH_BACKENDS(BulkTest);
 TEST_P(BulkTest, PassesGrpcsDefaultLimitInBothDirections) {
   Restart({});
   ExpectProduct(SmallIntegers(1024, 1), SmallIntegers(1, 1024));
-  EXPECT_EQ(Served("ReadBuffer"), 4);
+  EXPECT_EQ(Served("ReadBuffer"), 8);
   ExpectProduct(SmallIntegers(1280, 1024), SmallIntegers(1024, 2));
-  EXPECT_EQ(Served("WriteBuffer"), 6);
+  EXPECT_EQ(Served("WriteBuffer"), 10);
   EXPECT_TRUE(NoBuffersRemain());
 }
 
-// 9 MiB of A and of D, which are four whole panels and a part of one.
+// 9 MiB of A and of D, which are eight whole panels and a part of one.
 constexpr int64_t kTallRows = 72'001;
 
 TEST_P(BulkTest, RunsATallProductInPanelsThatNeedNoBuffers) {
@@ -48,7 +48,7 @@ TEST_P(BulkTest, RunsATallProductInPanelsThatNeedNoBuffers) {
   const std::vector<float> expected = Product(a, b);
   const Matrix d = client().Run(Gemm{.a = a, .b = b}).d;
   EXPECT_TRUE(Values(d) == expected);
-  EXPECT_EQ(Served("Execute"), 5);
+  EXPECT_EQ(Served("Execute"), 9);
   EXPECT_EQ(Served("CreateBuffer"), 1);
   EXPECT_EQ(Served("ReadBuffer"), 0);
   const Matrix whole = client().Submit(Gemm{.a = a, .b = b}).get().d;
@@ -179,7 +179,8 @@ TEST_P(BulkTest, CopiesRawBytesAtAnOffsetAndReportsProgress) {
   std::vector<int64_t> progress;
   client().Write(buffer.At(12), borrowed,
                  {.progress = [&](int64_t done, int64_t /*total*/) { progress.push_back(done); }});
-  EXPECT_THAT(progress, testing::ElementsAre(testing::_, testing::_, borrowed.size()));
+  ASSERT_EQ(progress.size(), 5);
+  EXPECT_EQ(progress.back(), borrowed.size());
   std::vector<float> copy(data.cols);
   client().Read(buffer.At(12), std::as_writable_bytes(std::span(copy)));
   EXPECT_TRUE(copy == Values(data));

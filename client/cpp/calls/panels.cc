@@ -147,8 +147,10 @@ std::optional<ProgramResult> RunInPanels(Instance& instance, const Program& prog
                                          const CallContext& context) {
   const auto& product = std::get<Gemm>(program.ops()[0]);
   const int64_t row_bytes = std::max(RowBytes(product.a), RowBytes(ResultOf(product)));
-  const int64_t height = instance.chunk_bytes() / row_bytes / kPanelRowStep * kPanelRowStep;
-  if (height < kLeastPanelRows) return std::nullopt;
+  if (kLeastPanelRows * row_bytes > instance.chunk_bytes()) return std::nullopt;
+  const int64_t chunk_bytes = instance.transfers().ChunkBytesFor(product.a.rows * row_bytes);
+  const int64_t height =
+      std::max(chunk_bytes / row_bytes / kPanelRowStep * kPanelRowStep, kLeastPanelRows);
   try {
     return RunPanels(instance, product, height, context);
   } catch (const Error& error) {

@@ -13,6 +13,10 @@ constexpr int kChunksPerConnection = 2;
 constexpr int64_t kLargestGap = 255;
 // Up to here a chunk is a small call, not worth opening a bulk connection for.
 constexpr int64_t kSmallChunkBytes = 64 << 10;
+// A chunk is sent, received and copied in turn. A short transfer spends much of its time starting
+// and ending that pipeline, and a fifth less with smaller chunks.
+constexpr int64_t kShortTransferBytes = 128 << 20;
+constexpr int64_t kShortChunkBytes = 1 << 20;
 
 // A run of one buffer that is written by one call.
 struct WriteChunk {
@@ -64,6 +68,11 @@ Transfers::Transfers(std::shared_ptr<Connection> control, int connections, int64
       bulk_(connections),
       threads_(connections * kChunksPerConnection) {}
 
+int64_t Transfers::ChunkBytesFor(int64_t total_bytes) const {
+  return total_bytes > kShortTransferBytes ? chunk_bytes_
+                                           : std::min(chunk_bytes_, kShortChunkBytes);
+}
+
 template <typename Response, typename Request>
 Response Transfers::Send(const Request& request, int64_t bytes, Deadline deadline) {
   if (bytes <= kSmallChunkBytes) return control_->Call<Response>(request, deadline);
@@ -104,7 +113,9 @@ v1::ExecuteResponse Transfers::Execute(const v1::ExecuteRequest& request, Deadli
 
 void Transfers::Write(std::span<const Upload> uploads, const CallContext& context) {
   for (const Upload& upload : uploads) CheckOffset(upload.offset);
-  const std::vector<WriteChunk> chunks = CutIntoChunks(uploads, chunk_bytes_);
+  int64_t given = 0;
+  for (const Upload& upload : uploads) given += upload.bytes.size();
+  const std::vector<WriteChunk> chunks = CutIntoChunks(uploads, ChunkBytesFor(given));
   int64_t total = 0;
   for (const WriteChunk& chunk : chunks) total += chunk.end - chunk.offset;
   ForEachChunk(std::ssize(chunks), total, context, [&](int64_t index) {
@@ -128,17 +139,16 @@ void Transfers::Write(std::span<const Upload> uploads, const CallContext& contex
 void Transfers::Read(std::span<const Download> downloads, const CallContext& context) {
   std::vector<std::pair<const Download*, int64_t>> chunks;  // With the start in `memory`.
   int64_t total = 0;
+  for (const Download& download : downloads) total += std::ssize(download.memory);
+  const int64_t chunk_bytes = ChunkBytesFor(total);
   for (const Download& download : downloads) {
     CheckOffset(download.offset);
-    const int64_t size = std::ssize(download.memory);
-    for (int64_t start = 0; start < size; start += chunk_bytes_) {
+    for (int64_t start = 0; start < std::ssize(download.memory); start += chunk_bytes)
       chunks.emplace_back(&download, start);
-    }
-    total += size;
   }
   ForEachChunk(std::ssize(chunks), total, context, [&](int64_t index) {
     const auto [download, start] = chunks[index];
-    const int64_t size = std::min(chunk_bytes_, std::ssize(download->memory) - start);
+    const int64_t size = std::min(chunk_bytes, std::ssize(download->memory) - start);
     v1::ReadBufferRequest request;
     request.mutable_buffer()->set_id(download->buffer_id);
     request.mutable_buffer()->set_offset(download->offset + start);

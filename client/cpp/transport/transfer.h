@@ -51,6 +51,8 @@ class Transfers {
   void Write(std::span<const Upload> uploads, const CallContext& context);
   void Read(std::span<const Download> downloads, const CallContext& context);
 
+  // At most the size that it was made with.
+  int64_t ChunkBytesFor(int64_t total_bytes) const;
   // Runs `move`, which returns the bytes that it moved, for each chunk, in parallel.
   void ForEachChunk(int64_t chunks, int64_t total_bytes, const CallContext& context,
                     const std::function<int64_t(int64_t)>& move);
