@@ -253,6 +253,26 @@ TEST_P(PreparedTest, PackedCallsRunTogetherAndCountOneByOne) {
   }
 }
 
+TEST_P(PreparedTest, PackedCallsThatExpireTogetherAreAllAnswered) {
+  const TestServer& holding = holding_server();
+  auto request =
+      Parse<v1::ExecuteStreamRequest>("programs {tag: 10 calls: 3 timeout {nanos: 50000000}}");
+  *request.mutable_programs(0)->mutable_prepared() =
+      RunOf(holding.Call(Scaling(3)).handle(), {1, 2, 3, 4, 5, 6});
+  const auto stream = holding.OpenStream();
+  stream->Write(request);
+  stream->WritesDone();
+  std::vector<uint64_t> expired;
+  while (const auto message = stream->Read()) {
+    for (const v1::TaggedResult& result : message->results()) {
+      EXPECT_EQ(result.error().code(), static_cast<int>(absl::StatusCode::kDeadlineExceeded));
+      for (uint32_t i = 0; i < std::max(result.calls(), 1U); ++i)
+        expired.push_back(result.tag() + i);
+    }
+  }
+  EXPECT_THAT(expired, testing::UnorderedElementsAre(10, 11, 12));
+}
+
 TEST_P(PreparedTest, AHandleIsOfNoUseElsewhere) {
   const auto other = StartServer();
   EXPECT_TRUE(Refused(other->Try(RunOf(server().Call(Scaling(2)).handle(), {1, 2})), kUnknown,
