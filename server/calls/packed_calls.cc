@@ -13,7 +13,7 @@ PackedCalls::PackedCalls(v1::TaggedProgram& entry) : entry_(entry) {
   if (entry.calls() < 2 || entry.calls() > kMostCalls) return;
   calls_ = static_cast<int>(entry.calls());
   if (!valid_.ok()) return;
-  for (const v1::Matrix& input : entry.prepared().inputs()) payloads_.push_back(input.data());
+  for (const v1::Matrix& input : entry.prepared().inputs()) payloads_[&input] = input.data();
 }
 
 absl::Status PackedCalls::Check() const {
@@ -39,22 +39,18 @@ absl::Status PackedCalls::Check() const {
 }
 
 absl::Status PackedCalls::Next() {
-  for (int i = 0; i < std::ssize(payloads_); ++i) {
-    const size_t bytes = payloads_[i].size() / calls_;
-    entry_.mutable_prepared()->mutable_inputs(i)->set_data(
-        payloads_[i].Subcord(taken_ * bytes, bytes));
-  }
   ++taken_;
+  if (payloads_.empty()) return valid_;
+  for (v1::Matrix& input : *entry_.mutable_prepared()->mutable_inputs())
+    input.set_data(DataOf(input, /*more=*/0));
   return valid_;
 }
 
 absl::Cord PackedCalls::DataOf(const v1::Matrix& matrix, int more) const {
-  const size_t bytes = matrix.data().size();
-  for (int i = 0; i < std::ssize(payloads_); ++i) {
-    if (&matrix == &entry_.prepared().inputs(i))
-      return payloads_[i].Subcord((taken_ - 1) * bytes, (1 + more) * bytes);
-  }
-  return Repeated(matrix.data(), 1 + more);
+  const auto all = payloads_.find(&matrix);
+  if (all == payloads_.end()) return Repeated(matrix.data(), 1 + more);
+  const size_t bytes = all->second.size() / calls_;
+  return all->second.Subcord((taken_ - 1) * bytes, (1 + more) * bytes);
 }
 
 absl::Cord Repeated(const absl::Cord& bytes, int count) {

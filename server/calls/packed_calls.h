@@ -1,8 +1,7 @@
 // Several calls of a prepared program that travel on a stream as one entry.
 #pragma once
 
-#include <vector>
-
+#include <absl/container/flat_hash_map.h>
 #include <absl/status/status.h>
 #include <absl/strings/cord.h>
 
@@ -32,7 +31,7 @@ class PackedCalls {
   const absl::Status valid_ = Check();
   int calls_ = 1;
   int taken_ = 0;
-  std::vector<absl::Cord> payloads_;  // Of all calls, for each input.
+  absl::flat_hash_map<const v1::Matrix*, absl::Cord> payloads_;  // Of all calls, for each input.
 };
 
 // `count` copies of `bytes`, which share its memory.
