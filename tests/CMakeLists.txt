@@ -23,7 +23,9 @@ target_link_libraries(gemmd_test_support
   PUBLIC gemmd_proto gemmd_test_server absl::strings GTest::gtest PRIVATE absl::str_format)
 
 gemmd_test(conformance_test
-  SOURCES conformance/bad_requests_test.cc conformance/batched_gemm_test.cc
+  SOURCES conformance/bad_requests/fixture.cc conformance/bad_requests/matrices_test.cc
+    conformance/bad_requests/ops_test.cc conformance/bad_requests/products_test.cc
+    conformance/batched_gemm_test.cc
     conformance/edge_cases_test.cc conformance/gemm_test.cc conformance/grouped_gemm_test.cc
     conformance/layouts_test.cc conformance/own_kernels_test.cc conformance/random_requests_test.cc
     conformance/attention_test.cc conformance/functions_test.cc conformance/indexing_test.cc
