@@ -29,7 +29,9 @@ class Decoder(torch.nn.Module):
     def __init__(self, config: transformers.PreTrainedConfig) -> None:
         super().__init__()
         self.model = transformers.GPT2LMHeadModel(config).eval()  # type: ignore[no-untyped-call]
-        self.cache = transformers.StaticCache(config, MOST_TOKENS)
+        # Not a StaticCache: with a sliding window it counts in Python, which an export freezes.
+        layers = [transformers.StaticLayer(MOST_TOKENS) for _ in range(config.num_hidden_layers)]
+        self.cache = transformers.Cache(layers=[*layers])
         heads = config.num_attention_heads
         self.cache.early_initialization(
             1, heads, config.hidden_size // heads, self.model.dtype, self.model.device

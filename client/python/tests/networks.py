@@ -19,7 +19,9 @@ _CLASSES = {
     "bert": ("BertModel", SIZES),
     "gpt2": ("GPT2LMHeadModel", {**SIZES, **_NO_SPECIAL_TOKENS, "use_cache": False}),
     "llama": ("LlamaForCausalLM", _DECODER),
+    "mistral": ("MistralForCausalLM", {**_DECODER, "sliding_window": 3}),
     "mixtral": ("MixtralForCausalLM", {**_DECODER, "num_local_experts": 4}),
+    "phimoe": ("PhimoeForCausalLM", {**_DECODER, "num_local_experts": 4}),  # It routes by argmax.
     "t5": (
         "T5ForConditionalGeneration",
         {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 1, "vocab_size": WORDS}

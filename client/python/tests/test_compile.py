@@ -48,7 +48,7 @@ def test_a_network_is_one_call(proxy, name):
     assert done.steps["attention"] >= 2
     # Each attention's heads are joined by a copy. The other is of the mask, or of image patches.
     assert done.steps["convert"] <= done.steps["attention"] + 1
-    assert done.steps["gemm_grouped"] == (4 if name == "mixtral" else 0)
+    assert done.steps["gemm_grouped"] == (4 if name in ("mixtral", "phimoe") else 0)
 
 
 def test_shapes_may_change_and_only_the_latest_programs_are_kept(gpu, monkeypatch):

@@ -46,7 +46,9 @@ class Function(nn.Module):
 class Decoder(nn.Module):
     def __init__(self, model):
         super().__init__()
-        self.model, self.cache = model, transformers.StaticCache(model.config, 8)
+        # The layers of a StaticCache that slide count their tokens in Python.
+        layers = [transformers.StaticLayer(8) for _ in range(model.config.num_hidden_layers)]
+        self.model, self.cache = model, transformers.Cache(layers=layers)
         heads = getattr(model.config, "num_key_value_heads", 4)
         self.cache.early_initialization(1, heads, 8, model.dtype, model.device)
 
@@ -103,7 +105,7 @@ def test_a_program_that_was_decomposed_and_saved(gpu):
         assert_close(remote(x), model(x))
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama"])
+@pytest.mark.parametrize("name", ["gpt2", "llama", "mistral"])
 def test_a_token_is_one_call_with_the_weights_and_the_cache_on_the_server(tmp_path, name):
     local = Decoder(networks.network(name, tie_word_embeddings=True))
     with torch.device("meta"):
@@ -116,9 +118,10 @@ def test_a_token_is_one_call_with_the_weights_and_the_cache_on_the_server(tmp_pa
         assert_close(first, local(tokens[:, :3]), **CLOSE)
         with report() as done:
             for token in tokens[:, 3:].split(1, dim=1):
-                assert_close(remote(token), local(token), **CLOSE)
+                assert_close(last := remote(token), local(token), **CLOSE)
         assert (done.calls, done.prepared, done.steps["scatter"]) == (5, 1, 5 * 4)
         assert done.uploaded_bytes < 200
+        assert_close(last, local.model(tokens).logits[:, -1], **CLOSE)
         with pytest.raises(gemmd.Error, match="index"):
             remote(token)  # The cache is full.
         for array in remote.state.values():

@@ -54,6 +54,7 @@ ON_THE_SERVER = {
     "unary": (each("abs", "ceil", "cos", "erf", "exp", "expm1", "floor", "log", "log1p"), X),
     "more unary": (each("neg", "reciprocal", "relu", "round", "rsqrt", "sigmoid", "sign"), X * 3),
     "yet more": (each("sin", "sqrt", "square", "tanh", "trunc", "isnan", "isinf"), X * 3),
+    "signs": (lambda x: [x.log().sign(), x.sgn(), (x > 0).sign()], X),
     "unary of integers": (each("abs", "neg", "exp", "sign", "bitwise_not", "logical_not"), N),
     "binary": (each("add", "sub", "mul", "div", "maximum", "minimum", "remainder", "pow"), X, Y[0]),
     "binary of integers": (each("floor_divide", "remainder", "div", "bitwise_xor", "mul"), N, M),
@@ -79,11 +80,16 @@ ON_THE_SERVER = {
     "axes apart": (lambda x: [x.sum((0, 2)), x.amin((-1, 0), True), x.logsumexp((0, 1))], X),
     "extremes": (lambda x: [*x.max(1), *x.min(-1, True), *x.topk(2), *x.topk(2, 1, False)], X),
     "counts": (lambda b: [b.sum(), b.any(1), b.all(), b.cumsum(0), b.sum(0, dtype=float)], X > 0),
+    "truths": (lambda b: [b.sum(1, dtype=bool), b.prod(1, dtype=bool), b.amax(1)], X > 0),
     "norms": (lambda x: [nnf.normalize(x), x.norm(1), x.norm(math.inf, -1)], X),
     "softmax": (lambda x: [x.softmax(1), x.log_softmax(-1), x.softmax(0, torch.float64)], X),
     "layer norm": (lambda x, y: [nnf.layer_norm(x, (3, 4), *y), nnf.layer_norm(x, (4,))], X, Y),
     "its moments": (lambda x: torch.native_layer_norm(x, (4,), None, None, 1e-3), X),
     "rms norm": (lambda x, w: [nnf.rms_norm(x, (4,), w[0], 0.1), nnf.rms_norm(x, (3, 4))], X, W),
+    "negative epsilon": (
+        lambda x: [norm(x, (4,), eps=-0.01) for norm in (nnf.layer_norm, nnf.rms_norm)],
+        X,
+    ),
     "group norm": (lambda x: nnf.group_norm(x, 3), IMAGE),
     "batch norm": (lambda x, w: nnf.batch_norm(x, w[0, :3], w[1, :3].abs(), w[2, :3]), IMAGE, W),
     "views": (lambda x: [x.mT.reshape(-1)[1::5] * 2, x[1, :, None].expand(3, 2, 4) * 2], X),
@@ -105,6 +111,7 @@ ON_THE_SERVER = {
     "put by mask": (lambda x: assigned(x, x[..., 0] > 0, 5), X),
     "products": (lambda x, w: [x @ w.T, x @ w[0], w[0] @ x.mT, w[0] @ w[1], w @ x.mT], X, W),
     "batches": (lambda x, y: [x[:, None] @ y.mT, torch.einsum("bik,bjk->bji", x, y)], X, Y),
+    "a bias of rows": (lambda x, w: nnf.linear(x[0].view(3, 1, 4), w, x[1, :, :1] * 2), X, W),
     "addends": (lambda x, w: torch.addmm(w[:, 0], x[0], w.T, beta=2, alpha=3), X, W),
     "convolution": (lambda x, k: nnf.conv2d(x, k, k[:, 0, 0, 0], (2, 1), 1, (1, 2)), IMAGE, KERNEL),
     "patches": (lambda x, k: nnf.conv2d(x, k, stride=(3, 2)), IMAGE, KERNEL),
@@ -214,6 +221,22 @@ def test_writes_reach_all_that_shares_the_memory(gpu):
 def test_what_the_server_lacks_runs_locally(gpu, function, calls, local):
     report = check(gpu, function, X)
     assert (report.calls, report.local) == (calls, {local: 1})
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, at: nnf.multilabel_margin_loss(x[0, 0], torch.tensor([2, 0, -1, 3])),
+        lambda x, at: nnf.multi_margin_loss(x[0, 0], at[0], reduction="none"),
+        lambda x, at: torch.linspace(at[0] - 4.5, at[0], 50, dtype=torch.int64),
+    ],
+)
+def test_a_decomposition_that_differs_from_its_op_is_not_used(gpu, function):
+    check(gpu, function, X, AT)
+
+
+def test_a_copy_of_a_local_view_has_memory_of_its_own(gpu):
+    check(gpu, lambda x: [x.diagonal().clone(), x.view(torch.int32).clone(), x.add_(1)], W[:1])
 
 
 def test_complex_and_empty_tensors_are_right(gpu):

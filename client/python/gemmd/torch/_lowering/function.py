@@ -67,10 +67,7 @@ class Lowered:
             }
             self.plan = Plan([one.node for one in self._wanted], tracer.effects, updates)
         bases = [node.base for node in self.plan.wanted]
-        self._shared = [
-            base.op in ("input", "constant") or base in bases[:index]
-            for index, base in enumerate(bases)
-        ]
+        self._shared = [_is_borrowed(x) or x in bases[:index] for index, x in enumerate(bases)]
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
         values = self.plan.run({node: arguments[index] for index, node in self._inputs.items()})
@@ -110,3 +107,10 @@ class Lowered:
         if memory not in self._wanted:
             self._wanted.append(memory)
         return self._wanted.index(memory)
+
+
+def _is_borrowed(node: Node) -> bool:
+    """Whether the plan gives it in memory that something else has too."""
+    source = node.args[0] if node.op == "result" else node
+    is_view = source.op == "local" and source.settings["call"].operator.is_view
+    return is_view or node.op in ("input", "constant")

@@ -33,6 +33,10 @@ def is_index_below(node: Node, limit: float) -> bool:
     if picked.applies("minimum", "maximum"):
         bound = number_in(picked.args[1])
         return bound is not None and 0 <= bound < limit and is_index_below(picked.args[0], limit)
+    if picked.op == "concatenate":
+        return all(is_index_below(one, limit) for one in picked.args)
+    if picked.settings.get("reduction") in ("argmax", "argmin"):
+        return bool(picked.args[0].shape[picked.settings["axis"]] <= limit)
     if picked.op != "result" or picked.args[0].op != "top_k" or picked.settings["index"] != 1:
         return False
     return bool(picked.args[0].args[0].shape[-1] <= limit)

@@ -12,9 +12,13 @@ from torch.nn import functional
 from gemmd.torch._lowering.rules.table import aten
 
 _PADDING_MASK = 1  # It is sequences x keys.
+# PyTorch's decompositions of these do not always give what the ops themselves do.
+_UNFAITHFUL = (aten.linspace, aten.multi_margin_loss, aten.multilabel_margin_loss_forward)
 
 
 def decomposition_of(operator: Any) -> Callable[..., Any] | None:
+    if operator.overloadpacket in _UNFAITHFUL:
+        return None
     return _OWN.get(operator) or decomposition_table.get(operator)
 
 

@@ -15,8 +15,8 @@ _Operand = Node | float
 
 _SAME_NAME = (
     *("abs", "ceil", "cos", "erf", "exp", "expm1", "floor", "floor_divide", "log", "log1p"),
-    *("maximum", "minimum", "relu", "remainder", "rsqrt", "sigmoid", "sign", "silu", "sin"),
-    *("sqrt", "tanh"),
+    *("maximum", "minimum", "relu", "remainder", "rsqrt", "sigmoid", "silu", "sin", "sqrt"),
+    "tanh",
 )
 _FUNCTIONS = {
     **{getattr(aten, name): name for name in _SAME_NAME},
@@ -142,6 +142,15 @@ def _divide(out: Tensor, x: _Operand, y: _Operand, rounding_mode: str | None = N
         return _truncate(out, compute("divide", out.dtype, x, y))
     sizes, signs = ([compute(name, out.dtype, one) for one in (x, y)] for name in ("abs", "sign"))
     return apply("multiply", apply("floor_divide", *sizes), apply("multiply", *signs))
+
+
+@lowers(aten.sign)
+def _sign(out: Tensor, x: Node) -> Node:
+    """PyTorch's sign of NaN is 0, and the server's is NaN."""
+    if x.dtype == torch.bool:
+        return x
+    sign = apply("sign", x)
+    return _where(out, _is_nan(out, x), 0, sign) if x.dtype.is_floating_point else sign
 
 
 @lowers(aten.trunc)

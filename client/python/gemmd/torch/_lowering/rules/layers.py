@@ -41,6 +41,7 @@ def _matmul(out: Tensor, a: Node, b: Node) -> Node:
 
 @lowers(aten.linear)
 def _linear(out: Tensor, x: Node, weight: Node, bias: Node | None = None) -> Node:
+    require(not bias or bias.rank <= 1)  # PyTorch may broadcast another against flattened rows.
     y = _matmul(out, x, transpose(weight) if weight.rank == 2 else weight)
     return compute("add", out.dtype, y, bias) if bias else y
 
@@ -146,6 +147,7 @@ def _layer_norm(
     bias: Node | None,
     epsilon: float,
 ) -> list[Node]:
+    require(0 <= epsilon < math.inf)
     lines = _lines(x, shape)
     operands = [lines, *(one and _lines(one, shape) for one in (weight, bias))]
     variance, mean = moments(lines, [lines.rank - 1])
@@ -165,7 +167,8 @@ def _rms_norm(
     weight: Node | None = None,
     epsilon: float | None = None,
 ) -> Node:
-    require(epsilon is not None and all(one.dtype in NORM_TYPES for one in (x, weight) if one))
+    require(epsilon is not None and 0 <= epsilon < math.inf)
+    require(all(one.dtype in NORM_TYPES for one in (x, weight) if one))
     lines = _lines(x, shape)
     operands = [lines, weight and _lines(weight, shape)]
     return make("rms_norm", operands, lines.shape, out.dtype, epsilon=epsilon)

@@ -30,6 +30,7 @@ _REDUCTIONS = {
     aten.prod: "product",
     aten.sum: "sum",
 }
+_OF_BOOLEANS = {"sum": "any", "product": "all"}
 
 
 def axes_of(x: Node, dims: _Dims) -> list[int]:
@@ -52,6 +53,8 @@ def _reduce(
     dtype: torch.dtype | None = None,
 ) -> Node:
     x, axes = _as_type(x, dtype), axes_of(x, dims)
+    if out.dtype == torch.bool:
+        reduction = _OF_BOOLEANS.get(reduction, reduction)
     if reduction == "sum" and axes == [1] and (fused := experts.weighted_sum(x)):
         return make(fused.op, fused.args, fused.shape, out.dtype)
     return reduce(reduction, x, axes, out.dtype)
