@@ -80,7 +80,7 @@ STEPS = {
     "where": lambda r, x, y, z: torch.where(z > 0, x, operand(r, y)),
     "product": lambda r, x, y, z: x @ y,
     "product and addend": lambda r, x, y, z: (x @ y.mT) * r.choice([1, 2]) + z,
-    "linear": lambda r, x, y, z: nnf.linear(x, y, r.choice([z, None])).relu(),
+    "linear": lambda r, x, y, z: nnf.linear(x, y, r.choice([z.to(x.dtype), None])).relu(),
     "reduce": lambda r, x, y, z: r.choice([torch.sum, torch.amax, torch.argmin, torch.any])(
         x, axis(r, x), r.random() < 0.5
     ),
@@ -161,7 +161,7 @@ def check(gpu, seed):
     function(*written)
     leaves, state = {}, {}
     # `load`, which keeps state on the server, refuses local ops.
-    is_local = any(name.startswith("local") for name, _ in chain)
+    is_local = Lowered(function, ours, {}).plan.local
     for index, one in enumerate(ours):
         kind = r.choice(["input", "weight"] if is_local else ["input", "weight", "resident"])
         if kind == "resident":
