@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -71,6 +73,8 @@ def test_shapes_may_change_and_only_the_latest_programs_are_kept(gpu, monkeypatc
         lambda layer: layer.weight[3, 3].add_(1),
         lambda layer: layer.weight.data.mul_(2),
         lambda layer: setattr(layer.weight, "data", torch.randn(8, 64)),
+        lambda layer: setattr(layer.weight, "data", layer.weight.data.view(64, 8).T),
+        lambda layer: layer.weight.share_memory_().data[1, 1].add_(1),
         lambda layer: setattr(layer, "weight", nn.Parameter(torch.randn(8, 64))),
         lambda layer: layer.load_state_dict({"weight": torch.randn(8, 64)}, strict=False),
     ],
@@ -86,6 +90,22 @@ def test_only_a_weight_that_changed_goes_up_again(gpu, change):
         assert_close(fast(x), model(x))
     assert first.uploaded_bytes == weight_bytes(model)
     assert second.uploaded_bytes == model[2].weight.nbytes
+
+
+def test_the_python_in_a_pass_does_not_grow_with_the_weights(gpu):
+    def functions_called(layers):
+        model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(layers)))
+        fast, x, events = torch.compile(model, backend=backend(gpu)), torch.randn(3, 4), []
+        fast(x)
+        sys.setprofile(lambda frame, event, _: events.append((event, frame.f_code.co_filename)))
+        try:
+            fast(x)
+        finally:
+            sys.setprofile(None)
+        package = str(Path(gemmd.__file__).parent)
+        return sum(event == "call" and file.startswith(package) for event, file in events)
+
+    assert 0 < functions_called(30) < functions_called(1) + 30
 
 
 def test_refresh_sends_a_write_that_left_no_trace(gpu):

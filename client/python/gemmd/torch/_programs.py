@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gemmd.torch._lowering.nodes import Node
-from gemmd.torch._watched import Watched, Weight
+from gemmd.torch._watched import Stamp, Watched, Weight
 
 _T = TypeVar("_T")
 
@@ -34,7 +34,8 @@ class Programs(Generic[_T]):
         self._varying = sorted(varying)
         self._watched = watched
         self._lock = threading.Lock()
-        self._made: dict[tuple[Weight, ...], collections.OrderedDict[Hashable, _T]] = {}
+        # By the ids of the weights' tensors.
+        self._made: dict[tuple[int, ...], tuple[Stamp, collections.OrderedDict[Hashable, _T]]] = {}
         watched.dependents.add(self)
 
     def get(
@@ -46,11 +47,18 @@ class Programs(Generic[_T]):
         """`make` takes the arguments and the weights' nodes. It depends on these and on `also`."""
         autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
         key = (autocast, *also, *[_form(arguments[index]) for index in self._varying])
+        tensors = [arguments[index] for index in self.weights]
+        ids = tuple(map(id, tensors))
         with self._lock:
-            weights = tuple([self._watched.current(arguments[index]) for index in self.weights])
-            by_shape = self._made.setdefault(weights, collections.OrderedDict())
+            made = self._made.get(ids)
+            if made is None or not made[0].describes(tensors):
+                weights = [self._watched.current(one) for one in tensors]
+                made = self._made[ids] = Stamp(weights), collections.OrderedDict()
+                if not all(one.is_current for one in weights):  # `forget` came too soon to see it.
+                    self._made.pop(ids, None)
+            stamp, by_shape = made
             if key not in by_shape:
-                nodes = (weight.node for weight in weights)
+                nodes = (weight.node for weight in stamp.weights)
                 by_shape[key] = make(arguments, dict(zip(self.weights, nodes, strict=True)))
                 if len(by_shape) > MOST_SHAPES:
                     by_shape.popitem(last=False)
@@ -59,11 +67,11 @@ class Programs(Generic[_T]):
 
     def forget(self, weight: Weight) -> None:
         """Takes no lock, as the garbage collector may call it at any point."""
-        for weights in list(self._made):
-            if weight in weights:
-                self._made.pop(weights, None)
+        for ids, (stamp, _) in self._made.copy().items():
+            if weight in stamp.weights:
+                self._made.pop(ids, None)
                 if not weight.is_parameter:
-                    self.changes[self.weights[weights.index(weight)]] += 1
+                    self.changes[self.weights[stamp.weights.index(weight)]] += 1
 
 
 def _form(argument: object) -> Hashable:
