@@ -2,13 +2,16 @@ import os
 import pty
 import sys
 import termios
+import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import gemmd
+from gemmd._transport import spares
 from servers import Proxy, Server, eventually
 
 
@@ -17,6 +20,11 @@ def narrow():
     """A client of a server whose messages hold 64 KiB, and which has no shared memory."""
     with Server("--max_message_bytes=65536") as server, gemmd.connect(server.address) as client:
         yield client
+
+
+@pytest.fixture
+def _patient_spares(monkeypatch):
+    monkeypatch.setattr(spares, "_IDLE_SECONDS", 600)
 
 
 def test_large_operands_and_results_travel_in_chunks(proxy, ints):
@@ -98,6 +106,57 @@ def test_a_refused_call_leaves_no_temporaries(narrow, ints):
     with pytest.raises(gemmd.InvalidArgumentError):
         narrow.gemm(a, a, bias=ints(7))
     eventually(lambda: not narrow.buffers())
+
+
+@pytest.mark.usefixtures("_patient_spares")
+def test_blocking_calls_reuse_their_temporaries(ints):
+    with Server("--max_message_bytes=65536") as server, gemmd.connect(server.address) as gpu:
+        program = gpu.program()
+        total = program.prepare(program.input((None, 300), np.float32).sum())
+        for _ in range(3):
+            a, b = ints(30, 300), ints(300, 30)
+            assert_array_equal(gpu.matmul(a, b), a @ b)
+            assert total(a) == a.sum()
+        assert server.served("CreateBuffer") == len(gpu.buffers()) == 2
+
+        a = ints(50, 300)
+        assert total(a) == a.sum()
+        eventually(lambda: [buffer.bytes for buffer in gpu.buffers()] == [a.nbytes])
+
+
+def test_threads_never_share_a_temporary(narrow, ints):
+    batches = [ints(30, 300) for _ in range(60)]
+    with ThreadPoolExecutor(4) as pool:
+        sums = list(pool.map(lambda a: narrow.reduce("sum", a, 0), batches))
+    assert_array_equal(sums, np.sum(batches, 1))
+    eventually(lambda: not narrow.buffers(), seconds=5)  # Sooner than a lease is renewed.
+
+
+@pytest.mark.usefixtures("_patient_spares")
+def test_a_call_that_may_still_run_keeps_its_temporary_to_itself(proxy, ints):
+    a, go_on = ints(1000, 1000), threading.Event()
+    with gemmd.connect(proxy.address) as gpu:
+        gpu.reduce("sum", a)
+        proxy.before["Execute"] = lambda: go_on.wait(20)
+        with pytest.raises(gemmd.DeadlineExceededError):
+            gpu.with_options(timeout=1).reduce("sum", a)
+        go_on.set()
+        assert gpu.reduce("sum", -a) == -a.sum()
+    assert proxy.calls["CreateBuffer"] == 2
+
+
+@pytest.mark.usefixtures("_patient_spares")
+def test_a_spare_temporary_is_never_in_the_way(ints):
+    flags = "--max_message_bytes=65536", "--max_resident_bytes=1000000"
+    with Server(*flags) as server, gemmd.connect(server.address) as gpu:
+        a, large = ints(30, 300), ints(300, 300)
+        gpu.reduce("sum", a)
+        server.restart()
+        assert gpu.reduce("sum", a) == a.sum()
+        assert len(gpu.buffers()) == 1
+        gpu.zeros(990_000, np.uint8)
+        assert gpu.reduce("sum", large) == large.sum()
+        eventually(lambda: not gpu.buffers())
 
 
 def test_a_long_transfer_shows_a_bar_on_a_terminal(run_python):

@@ -134,7 +134,10 @@ class Call(abc.ABC):
         self._session.last_call.stats = stats
         if self.plan.downloads and not writes:  # If a download fails, it must run anew.
             self._request_id = ""
-        return self.finish(connection, responses)
+        results = self.finish(connection, responses)
+        for upload in self.plan.uploads:
+            upload.served(connection)
+        return results
 
 
 def arranged(results: list[Any]) -> Any:

@@ -38,6 +38,7 @@ class Connection:
             endpoint,
             min(lease, _TEMPORARY_LEASE_SECONDS),
             min(_IDS_PER_RENEWAL, limits.max_list_entries),
+            limits.max_tenant_resident_bytes,
         )
         self.transfers = Transfers(endpoint, limits.max_message_bytes, progress)
         self.handles = Handles(endpoint)

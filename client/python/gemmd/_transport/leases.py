@@ -1,5 +1,6 @@
 """Keeps unnamed buffers alive while they are in use, and deletes them afterwards."""
 
+import functools
 import queue
 import threading
 import time
@@ -8,6 +9,7 @@ import grpc
 
 from gemmd._errors import DeadlineExceededError, Error, UnavailableError
 from gemmd._transport.endpoint import Endpoint
+from gemmd._transport.spares import Spares
 from gemmd.v1 import buffer_pb2, matrix_pb2
 
 _CALL_SECONDS = 5.0
@@ -18,16 +20,22 @@ _GATHER_SECONDS = 0.005  # The pause after a deletion, in which a loop's tempora
 
 
 class Leases:
-    """A thread that renews and deletes the buffers of one connection. Thread-safe."""
+    """A thread that renews and deletes the buffers of one connection. Thread-safe.
 
-    def __init__(self, endpoint: Endpoint, lease: float, ids_per_call: int) -> None:
+    Attributes:
+        spares: Buffers that nothing uses now. `quota` is the bytes that the tenant may hold.
+    """
+
+    def __init__(self, endpoint: Endpoint, lease: float, ids_per_call: int, quota: int) -> None:
         self._endpoint = endpoint
         self._interval = lease / _RENEWALS_PER_LEASE
         self._ids_per_call = ids_per_call
         self._held: set[str] = set()
-        # An id to delete, an event to set, or None to stop. The garbage collector can put to a
-        # SimpleQueue at any point of any thread, where taking a lock could deadlock.
+        # An id to delete, "" just to wake up, an event to set, or None to stop. The garbage
+        # collector can put to a SimpleQueue at any point of any thread, where taking a lock could
+        # deadlock.
         self._requests: queue.SimpleQueue[str | threading.Event | None] = queue.SimpleQueue()
+        self.spares = Spares(quota, wake=functools.partial(self._requests.put, ""))
         self._thread = threading.Thread(target=self._run, name="gemmd-leases", daemon=True)
         self._thread.start()
 
@@ -43,7 +51,8 @@ class Leases:
         self._requests.put(buffer_id)
 
     def flush(self) -> None:
-        """Waits for the deletion of what has been released."""
+        """Waits for the deletion of what has been released, and of the spares."""
+        self.spares.clear()
         done = threading.Event()
         self._requests.put(done)
         done.wait(_CALL_SECONDS)
@@ -52,6 +61,7 @@ class Leases:
         """Deletes every buffer that is held."""
         self._requests.put(None)
         self._thread.join()
+        self.spares.clear()
 
     def _run(self) -> None:
         renew_at = time.monotonic() + self._interval
@@ -59,8 +69,9 @@ class Leases:
             if time.monotonic() >= renew_at:
                 renew_at = time.monotonic() + self._interval
                 self._renew()
+            wake_at = min(renew_at, self.spares.expire())
             try:
-                requests = [self._requests.get(timeout=max(renew_at - time.monotonic(), 0))]
+                requests = [self._requests.get(timeout=max(wake_at - time.monotonic(), 0))]
             except queue.Empty:
                 continue
             requests += [self._requests.get() for _ in range(self._requests.qsize())]
