@@ -8,7 +8,7 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from gemmd import _dtypes
-from gemmd._calls.call import Call, arranged
+from gemmd._calls.call import arranged
 from gemmd._calls.prepared import Prepared
 from gemmd._calls.recording import Recording
 from gemmd._calls.run import Run
@@ -105,20 +105,17 @@ class PreparedProgram:
             repeat: How many times the steps run in a row, within one call. Each round sees the
                 arrays on the server as the last one left them. The results are those of the last.
         """
-        return arranged(self._call(inputs, repeat, deferred=False).wait())
+        _check_repeat(repeat)
+        return self._prepared.wait(self._session, self._client, inputs, repeat)
 
     def submit(self, *inputs: Operand, repeat: int = 1) -> Future[Any]:
         """Starts a call, in order with the client's other futures."""
-        return self._call(inputs, repeat, deferred=True).start(arranged)
+        _check_repeat(repeat)
+        session, client = self._session, self._client
+        call = self._prepared.deferred_call(session, client, inputs, repeat, self._operands)
+        return call.start(arranged)
 
-    def _call(self, inputs: Sequence[Operand], repeat: int, deferred: bool) -> Call:
-        if operator.index(repeat) < 1:
-            raise ValueError(f"repeat is {repeat}; it must be at least 1")
-        return self._prepared.call(
-            self._session,
-            self._client,
-            inputs,
-            repeat=repeat,
-            deferred=deferred,
-            keep_alive=self._operands,
-        )
+
+def _check_repeat(repeat: int) -> None:
+    if operator.index(repeat) < 1:
+        raise ValueError(f"repeat is {repeat}; it must be at least 1")

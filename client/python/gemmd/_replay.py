@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from gemmd._calls.prepared import Form, Prepared
+from gemmd._calls.prepared import Prepared
 from gemmd._calls.recording import is_small
 from gemmd._calls.replay import Replay
 from gemmd._errors import Error
@@ -87,8 +87,8 @@ class Replays:
         if entry.calls >= entry.prepares_at and all(x.size > 1 and is_small(x) for x in arrays):
             entry.prepares_at *= 2
             program = _record(session, client, operation.__name__, arguments, settings)
-            if program and (form := program.small_form(session, client, arrays)):
-                session.fleet.finishers.submit(lambda: _adopt(session, program, form, entry))
+            if program and (replay := program.replay(session, client, arrays, deferred=True)):
+                session.fleet.finishers.submit(lambda: _adopt(session, program, replay, entry))
         return None
 
 
@@ -118,8 +118,8 @@ def _record(
     return Prepared(recording, result if isinstance(result, tuple) else [result])
 
 
-def _adopt(session: Session, program: Prepared, form: Form, entry: _Entry) -> None:
+def _adopt(session: Session, program: Prepared, replay: Replay, entry: _Entry) -> None:
     """Calls go on as usual until a server has accepted the program."""
     with contextlib.suppress(Error):
         if program.check(session):
-            entry.replay = Replay(form, session.lease)
+            entry.replay = replay

@@ -1,5 +1,7 @@
 import gc
 import threading
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
@@ -139,6 +141,89 @@ def test_large_inputs_constants_and_results_go_in_chunks(forgetful, ints):
             for result in both_ways(product, x):
                 assert_array_equal(result, x @ w)
         eventually(lambda: len(gpu.buffers()) == 1)
+
+
+@pytest.mark.parametrize(
+    "view", [lambda x: x, np.asfortranarray, lambda x: x[::-1], lambda x: x.astype(">f4")]
+)
+def test_inputs_of_some_megabytes_travel_in_a_blocking_call(proxy, ints, view):
+    with gemmd.connect(proxy.address) as gpu:
+        program = gpu.program()
+        x, v, y = (program.input(shape, np.float32) for shape in [(None, 900), 900, (None, 900)])
+        function = program.prepare((x - 2 * y) @ v)
+        proxy.calls.clear()
+        for rows in (1000, 1000, 3, 700):
+            x, v, y = view(ints(rows, 900)), ints(900), view(ints(rows, 900))
+            assert_array_equal(function(x, v, y), (x - 2 * y) @ v, strict=True)
+        assert proxy.calls == {"RunProgram": 4}
+
+        x, y = view(ints(1500, 900)), view(ints(1500, 900))  # There is room for only one.
+        assert_array_equal(function(x, v, y), (x - 2 * y) @ v, strict=True)
+        assert proxy.calls["CreateBuffer"] == 1
+
+
+def test_a_blocking_call_takes_no_new_memory_for_its_input(gpu, ints):
+    w, x = ints(1000, 1), ints(1000, 1000)
+    product = product_with(gpu, w)
+    product(x)
+    x += 1
+    tracemalloc.start()
+    try:
+        result = product(x)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < x.nbytes / 10
+    assert_array_equal(result, x @ w)
+
+
+def test_a_large_request_is_repeated_or_sent_as_an_ordinary_program(proxy, ints):
+    w, x = ints(1000, 2), ints(1000, 1000)
+    with gemmd.connect(proxy.address) as gpu:
+        product = product_with(gpu, w)
+        proxy.replies_to_lose["RunProgram"] = 1
+        assert_array_equal(product(x), x @ w)
+        proxy.unimplemented = {"PrepareProgram", "RunProgram"}
+        assert_array_equal(product(-x), -x @ w)
+    assert (proxy.calls["Execute"], proxy.calls["WriteBuffer"]) == (1, 0)
+
+
+def test_a_server_with_a_short_queue_gets_chunks(ints):
+    w, x = ints(1000, 2), ints(1500, 1000)
+    with Server("--max_queued_bytes=5000000") as server, gemmd.connect(server.address) as gpu:
+        assert_array_equal(product_with(gpu, w)(x), x @ w)
+
+
+@pytest.mark.parametrize("rows", [1, 100, 1000])
+def test_a_future_has_read_its_input_when_it_is_returned(proxy, ints, rows):
+    w, x = ints(1000, 2), ints(rows, 1000)
+    expected, changed = x @ w, threading.Event()
+    with gemmd.connect(proxy.address) as gpu:
+        product = product_with(gpu, w)
+        product(x)
+        proxy.before["PrepareProgram"] = lambda: changed.wait(20)  # That of the stream.
+        future = product.submit(x)
+        x[...] = 0
+        changed.set()
+        assert_array_equal(future.result(), expected)
+
+
+def test_threads_do_not_mix_their_inputs(gpu, ints):
+    w = ints(500, 2)
+    product, batches = product_with(gpu, w), [ints(200, 500) for _ in range(40)]
+    with ThreadPoolExecutor(4) as pool:
+        assert_array_equal(list(pool.map(product, batches)), batches @ w)
+
+
+def test_a_write_whose_reply_is_lost_lands_once(proxy):
+    with gemmd.connect(proxy.address) as gpu:
+        state, program = gpu.zeros(1, np.int64), gpu.program()
+        step = program.input(1, np.int64)
+        program.add(state, step, out=state)
+        count = program.prepare(step + 1)
+        proxy.replies_to_lose["RunProgram"] = 1
+        assert count(np.array([5])) == 6
+        assert state.numpy() == 5
 
 
 def test_kept_and_quantized_results(gpu, ints):

@@ -1,15 +1,17 @@
-"""The shortest way through a small prepared call."""
+"""The shortest way through a prepared call whose inputs are in its request."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gemmd._calls.call import Call, arranged
-from gemmd._calls.prepared import Form, PreparedRun
+from gemmd._calls.forms import Form, PreparedRun
 from gemmd._errors import DeadlineExceededError, Error
 from gemmd._graph.remote_array import Owner
 from gemmd._transport.connection import Connection
+from gemmd._transport.framing import Piece
 from gemmd._transport.retries import is_transient
 from gemmd._transport.session import Session
 from gemmd.v1 import prepared_pb2
@@ -18,27 +20,30 @@ _parse_reply = prepared_pb2.RunProgramResponse.FromString
 
 
 class Replay:
-    """Makes calls of one form, which has no large constants and writes no buffer. Thread-safe.
+    """Makes calls of one form. Thread-safe.
 
     A thread that has slept through a call comes back to cold caches, where each Python function
-    costs microseconds. So the usual case, one plain result and a handle that the server knows, is
-    done here in one piece. Anything else is left to `PreparedRun`.
+    costs microseconds. So the usual case is done here in one piece: one plain result, no large
+    constants, no write to a buffer, and a handle that the server knows. Anything else is left to
+    `PreparedRun`.
     """
 
     def __init__(self, form: Form, lease: float) -> None:
         self._form = form
-        values = form.plan.results.verbatim() or []
-        self._result = values[0] if len(values) == 1 and not form.plan.new_buffers else None
-        self._program = form.variants.with_uploads_at({}, form.plan.new_buffers, lease)
-        ops = self._program.request.ops
-        self._op = (ops[values[0][0].step].WhichOneof("kind") or "") if values else ""
+        plan = form.plan
+        values = plan.results.verbatim() or []
+        usual = len(values) == 1 and not (plan.new_buffers or plan.uploads or plan.access.writes)
+        self._result = values[0] if usual else None
+        if self._result:
+            self._program = form.variants.with_uploads_at({}, plan.new_buffers, lease)
+            self._op = self._program.request.ops[self._result[0].step].WhichOneof("kind") or ""
 
     def call(
-        self, session: Session, client: Owner, payloads: list[bytes], operands: object
+        self, session: Session, client: Owner, payloads: Sequence[Piece], operands: object
     ) -> Call:
         return PreparedRun(session, client, self._form, payloads, operands)
 
-    def wait(self, session: Session, client: Owner, payloads: list[bytes]) -> Any:
+    def wait(self, session: Session, client: Owner, payloads: Sequence[Piece]) -> Any:
         """Makes a unary call, and returns its result or a tuple of them."""
         if self._result is None:
             return arranged(self.call(session, client, payloads, None).wait())

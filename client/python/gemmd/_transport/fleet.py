@@ -27,7 +27,13 @@ _PROBE_SECONDS = 1.0
 _SURVEY_PAUSES = (0.1, 5.0)
 _FORGET_SECONDS = 60.0
 _FINISHERS = 8
-_LIMITS = ("max_message_bytes", "max_ops", "max_list_entries", "max_tenant_programs")
+_LIMITS = (
+    "max_message_bytes",
+    "max_queued_bytes",
+    "max_ops",
+    "max_list_entries",
+    "max_tenant_programs",
+)
 
 _IMPORTED_BY = os.getpid()
 _open_fleets: set["Fleet"] = set()

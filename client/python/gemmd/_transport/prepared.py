@@ -9,7 +9,7 @@ import copy
 import dataclasses
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import grpc
 
@@ -17,6 +17,7 @@ from gemmd import _reasons
 from gemmd._errors import Error
 from gemmd._transport import releases
 from gemmd._transport.endpoint import Endpoint
+from gemmd._transport.framing import SMALL_BYTES, Piece, as_bytes, frame, size_of
 from gemmd._transport.messages import Responses, field_header, responses_of
 from gemmd.v1 import call_pb2, matrix_pb2, prepared_pb2, program_pb2
 
@@ -44,7 +45,7 @@ class Blank:
         settings = copy.copy(request)
         settings.ClearField("inputs")
         # A call is these pieces, with its handle in the first gap and its payloads in the others.
-        self._pieces = [b"", settings.SerializeToString(), b""]
+        self._pieces: list[Piece] = [b"", settings.SerializeToString(), b""]
         for matrix, size in zip(request.inputs, data_sizes, strict=True):
             head = matrix.SerializeToString()
             head += field_header(matrix.DATA_FIELD_NUMBER, size) if size else b""
@@ -52,13 +53,13 @@ class Blank:
                 field_header(request.INPUTS_FIELD_NUMBER, len(head) + size) + head,
                 b"",
             ]
-        self.size = sum(map(len, self._pieces)) + sum(data_sizes)
+        self.size = sum(map(size_of, self._pieces)) + sum(data_sizes)
 
-    def encode(self, handle: bytes, payloads: Sequence[bytes], more_fields: bytes) -> bytes:
+    def encode(self, handle: bytes, payloads: Sequence[Piece], more_fields: bytes) -> bytes:
         """Protobuf would take several times as long as this, and copy each payload twice."""
         pieces = self._pieces.copy()
         pieces[::2] = handle, more_fields, *payloads
-        return b"".join(pieces)
+        return frame(pieces) if self.size > SMALL_BYTES else b"".join(cast("list[bytes]", pieces))
 
     def fill(self, request: program_pb2.RunProgramRequest, payloads: Iterable[bytes]) -> None:
         """Unlike `encode`, it takes payloads of any size."""
@@ -74,12 +75,13 @@ class PreparedCall(NamedTuple):
     Attributes:
         program: What it runs.
         blank: Its request.
-        payloads: The `data` of each input; empty for one that is in a buffer.
+        payloads: The `data` of each input; empty for one that is in a buffer. Up to `SMALL_BYTES`,
+            it is `bytes`.
     """
 
     program: Preparation
     blank: Blank
-    payloads: Sequence[bytes]
+    payloads: Sequence[Piece]
 
     @property
     def needs_handle(self) -> bool:
@@ -89,7 +91,7 @@ class PreparedCall(NamedTuple):
     def as_ordinary(self) -> program_pb2.ExecuteRequest:
         """A program that first gives each input its name, by a copy. See `ordinary_responses`."""
         call = program_pb2.RunProgramRequest()
-        self.blank.fill(call, self.payloads)
+        self.blank.fill(call, map(as_bytes, self.payloads))
         program = program_pb2.ExecuteRequest(options=call.options)
         for declared, matrix in zip(self.program.request.inputs, call.inputs, strict=True):
             program.ops.add(convert={"input": matrix, "output": {"name": declared.name}})

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 from gemmd._errors import Error
+from gemmd._transport.framing import as_bytes
 from gemmd._transport.messages import Responses, field_header, responses_of
 from gemmd._transport.prepared import Handle, PreparedCall
 from gemmd.v1 import program_pb2
@@ -100,7 +101,8 @@ def encode(tag: int, group: list[Submission]) -> bytes:
         tagged.timeout.FromNanoseconds(int(seconds * 1e9))
     if first.handle:
         calls = [call for one in group if (call := one.prepared)]
-        payloads = [b"".join(parts) for parts in zip(*(c.payloads for c in calls), strict=True)]
+        inputs = zip(*(call.payloads for call in calls), strict=True)
+        payloads = [b"".join(map(as_bytes, parts)) for parts in inputs]
         calls[0].blank.fill(tagged.prepared, payloads)
         tagged.prepared.handle, tagged.calls = first.handle.text, len(calls)
         head = tagged.SerializeToString()

@@ -18,7 +18,7 @@ from gemmd._transport.endpoint import (
     Endpoint,
     new_request_id,
 )
-from gemmd._transport.framing import Framer
+from gemmd._transport.framing import WIDEST_ELEMENT, Part, frame
 from gemmd._transport.messages import field_header
 from gemmd._transport.workers import Workers
 from gemmd.v1 import buffer_pb2, call_pb2, matrix_pb2
@@ -29,12 +29,10 @@ _CHUNK_BYTES = 2 << 20
 _LARGEST_CHUNK_BYTES = 4 << 20
 _CONTROL_CHUNK_BYTES = 64 << 10
 _PROGRESS_DELAY_SECONDS = 0.5
-# By their sizes, the types that NumPy copies fastest.
-_RAW = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64, 16: np.complex128}
 
 
 def chunk_bytes(max_message_bytes: int) -> int:
-    """The least size of a chunk, and of the largest matrix that travels in its call's message."""
+    """The least size of a chunk, and of the largest matrix that protobuf is given to carry."""
     return min(_CHUNK_BYTES, max_message_bytes // 4)
 
 
@@ -46,15 +44,12 @@ class Transfers:
         self._least_chunk = chunk_bytes(max_message_bytes)
         self._largest_chunk = min(_LARGEST_CHUNK_BYTES, max_message_bytes // 4)
         self._progress = progress
-        self._framer = Framer()
         self._pool = Workers(len(BULK_CHANNELS), "gemmd-transfer")
 
     def upload(
         self, data: NDArray[Any], buffer_id: str, offset: int, timeout: float | None
     ) -> None:
         """Writes the elements in row-major order, whatever their strides."""
-        width = data.itemsize
-        elements: NDArray[Any] = data.view(_RAW[width])
 
         def write(start: int, size: int, channel: int) -> None:
             request = buffer_pb2.WriteBufferRequest(
@@ -62,7 +57,7 @@ class Transfers:
                 options=call_pb2.CallOptions(request_id=new_request_id()),
             )
             head = request.SerializeToString() + field_header(request.DATA_FIELD_NUMBER, size)
-            message = self._framer.frame(head, elements, start // width, size // width)
+            message = frame([head, Part(data, start, size)])
             self._endpoint.call_in_bulk("WriteBuffer", message, timeout, channel)
 
         self._for_each_chunk(data.nbytes, write, "upload")
@@ -93,7 +88,7 @@ class Transfers:
     def _for_each_chunk(self, size: int, move: Callable[[int, int, int], None], verb: str) -> None:
         """Calls `move(start, size, channel)`. None is in flight once this returns or raises."""
         step = min(max(size // len(BULK_CHANNELS), self._least_chunk), self._largest_chunk)
-        step -= step % max(_RAW)
+        step -= step % WIDEST_ELEMENT
         if size <= step:
             if size:
                 move(0, size, BULK_CHANNELS[0] if size > _CONTROL_CHUNK_BYTES else CONTROL_CHANNEL)
