@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import gemmd
+from gemmd._calls import replay
 from servers import Proxy, Server, eventually
 
 
@@ -48,6 +49,20 @@ def test_results_are_the_same(gpu, proxy, ints, shapes, operation, expected):
         assert_array_equal(result, expected(*arrays), strict=True)
 
     until_replayed(proxy, check)
+
+
+def test_only_the_first_reply_is_parsed(gpu, proxy, ints, monkeypatch):
+    parsed, parse = [], replay._parse_reply
+    monkeypatch.setattr(replay, "_parse_reply", lambda reply: parsed.append(1) or parse(reply))
+    w = ints(4, 300)
+    weights = gpu.put(w)
+    until_replayed(proxy, lambda: gpu.matmul(ints(2, 4), weights))
+    batches = [ints(2, 4) for _ in range(3)]
+    results = [gpu.matmul(x, weights) for x in batches]
+    assert len(parsed) == 1
+    assert_array_equal(results, batches @ w)
+    assert all(one.flags.writeable and one.flags.aligned for one in results)
+    assert gpu.last_stats.compute_seconds > 0
 
 
 def test_futures_are_replayed_too(gpu, proxy, ints):

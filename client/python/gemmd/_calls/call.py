@@ -131,7 +131,7 @@ class Call(abc.ABC):
         except Error as error:
             self.note_failure(connection, error)
             raise
-        self._session.last_call.stats = stats
+        self._session.last_call.outcome = stats
         if self.plan.downloads and not writes:  # If a download fails, it must run anew.
             self._request_id = ""
         results = self.finish(connection, responses)

@@ -23,7 +23,10 @@ def as_numpy(value: object) -> NDArray[Any]:
         return value
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
-        tensor = value.detach().cpu().resolve_conj().resolve_neg()
+        tensor = value
+        plain = type(tensor) is torch.Tensor and tensor.is_cpu and not tensor.requires_grad
+        if not plain or tensor.is_conj() or tensor.is_neg():  # Even an idle op takes time.
+            tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
         if type(tensor) is not torch.Tensor:  # It may have no memory of its own.
             tensor = tensor.clone()
         dtype = _BY_TORCH_NAME.get(str(tensor.dtype))

@@ -13,14 +13,22 @@ from gemmd._transport.fleet import Fleet
 from gemmd._transport.router import NOTHING, Needs, Router
 from gemmd._transport.shared_memory import SharedMemory
 from gemmd._transport.transfer import chunk_bytes
-from gemmd.v1 import call_pb2
+from gemmd.v1 import call_pb2, prepared_pb2
 
 _T = TypeVar("_T")
 _Response = TypeVar("_Response", bound=Message)
 
 
 class _LastCall(threading.local):
-    stats: call_pb2.CallStats | None = None
+    """`outcome` is its stats, or a `RunProgramResponse` that nobody has had to parse yet."""
+
+    outcome: call_pb2.CallStats | bytes | None = None
+
+    @property
+    def stats(self) -> call_pb2.CallStats | None:
+        if isinstance(self.outcome, bytes):
+            self.outcome = prepared_pb2.RunProgramResponse.FromString(self.outcome).stats
+        return self.outcome
 
 
 class Session:

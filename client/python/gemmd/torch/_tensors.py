@@ -39,8 +39,10 @@ def to_tensor(array: NDArray[Any] | np.generic, device: torch.device) -> torch.T
     """Shares the array's memory if `device` is the CPU."""
     array = np.asarray(array)
     if array.dtype == _dtypes.BF16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(device)
-    return torch.from_numpy(array).to(device)
+        tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    else:
+        tensor = torch.from_numpy(array)
+    return tensor if device == CPU else tensor.to(device)
 
 
 def as_rows(x: torch.Tensor) -> torch.Tensor:
