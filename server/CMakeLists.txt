@@ -106,9 +106,9 @@ gemmd_layer(gemmd_base base/
     absl::statusor absl::strings absl::time)
 
 gemmd_test(server_parts_test
-  SOURCES backend/cuda/plan/algorithm_tuner_test.cc backend/cuda/plan/planner_test.cc
-    base/lru_cache_test.cc buffers/buffer_store_test.cc program/placement_test.cc scheduler/hazards_test.cc
-    scheduler/scheduler_test.cc
+  SOURCES backend/cuda/long_runs_test.cc backend/cuda/plan/algorithm_tuner_test.cc
+    backend/cuda/plan/planner_test.cc base/lru_cache_test.cc buffers/buffer_store_test.cc
+    program/placement_test.cc scheduler/hazards_test.cc scheduler/scheduler_test.cc
   LIBRARIES gemmd_buffers gemmd_planner gemmd_scheduler)
 gemmd_test(server_calls_test
   SOURCES batching/merger_test.cc calls/request_log_test.cc decode/decode_test.cc

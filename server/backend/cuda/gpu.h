@@ -5,6 +5,7 @@
 
 #include "server/backend/backend.h"
 #include "server/backend/cuda/graph_cache.h"
+#include "server/backend/cuda/long_runs.h"
 #include "server/backend/cuda/lt_library.h"
 #include "server/backend/cuda/memory_pool.h"
 #include "server/backend/cuda/plan/algorithm_tuner.h"
@@ -23,6 +24,7 @@ struct Gpu {
   LtLibrary library;
   AlgorithmTuner tuner;
   GraphCache graphs;
+  LongRuns long_runs;
   Reserve reserve;
 };
 

@@ -50,9 +50,7 @@ absl::Status Reserve::CreateStream(Stream& stream) const {
   });
 }
 
-void Reserve::NoteUrgentRun() {
-  if (long_runs_ > 0) wanted_until_nanos_ = SteadyNanos() + kKeptFor.count();
-}
+void Reserve::NoteConflict() { wanted_until_nanos_ = SteadyNanos() + kKeptFor.count(); }
 
 bool Reserve::wanted() const { return exists() && SteadyNanos() < wanted_until_nanos_; }
 

@@ -26,9 +26,8 @@ class Reserve {
   // A stream whose kernels stay off the reserve. That must exist, and outlive the stream.
   absl::Status CreateStream(Stream& stream) const;
 
-  void BeginLongRun() { ++long_runs_; }
-  void EndLongRun() { --long_runs_; }
-  void NoteUrgentRun();
+  // An urgent run has met a long one.
+  void NoteConflict();
   // Whether long launches should leave it free now.
   bool wanted() const;
 
@@ -36,7 +35,6 @@ class Reserve {
   static CUresult Destroy(CUgreenCtx context);
 
   Owned<CUgreenCtx, Destroy> others_;
-  std::atomic<int> long_runs_ = 0;
   std::atomic<int64_t> wanted_until_nanos_ = 0;
 };
 

@@ -1,6 +1,7 @@
 #include "server/backend/cuda/plan/algorithm_tuner.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 namespace gemmd::server {
@@ -59,7 +60,8 @@ void AlgorithmTuner::Report(const LtShape& shape, size_t trial, double seconds) 
   times[trial] = std::min(times[trial], seconds);
   if (++record.reports < kRounds * times.size()) return;
   const auto fastest = std::ranges::min_element(times);
-  if (*fastest < kWorthChanging * times[0]) record.chosen = fastest - times.begin();
+  if (std::isfinite(times[0]) && *fastest < kWorthChanging * times[0])
+    record.chosen = fastest - times.begin();
 }
 
 AlgorithmTuner::Standing AlgorithmTuner::Peek(const LtShape& shape, const LtAlgorithm& usual) {

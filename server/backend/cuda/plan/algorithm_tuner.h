@@ -51,7 +51,7 @@ class AlgorithmTuner {
   // result are ever chosen.
   void Offer(const LtShape& shape, std::span<const LtAlgorithm> candidates,
              absl::FunctionRef<bool(const LtAlgorithm&)> agrees);
-  // Infinity if the launch failed.
+  // Infinity if the launch failed or was disturbed. Without a time of its own, the usual one stays.
   void Report(const LtShape& shape, size_t trial, double seconds);
 
   // For launches that are recorded and replayed: the choice without a use, and uses without a

@@ -46,6 +46,7 @@ TEST(AlgorithmTunerTest, SettlesOnTheFastest) {
 
 TEST(AlgorithmTunerTest, KeepsTheUsualOneUnlessAnotherIsClearlyFaster) {
   EXPECT_EQ(Settle({1, 0.995, 3}), 0);
+  EXPECT_EQ(Settle({std::numeric_limits<double>::infinity(), 0.5}), 0);
   EXPECT_EQ(Settle({1}), 0);
   EXPECT_EQ(Settle({}), 0);
 }

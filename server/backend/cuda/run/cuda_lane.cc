@@ -74,10 +74,12 @@ absl::StatusOr<RunReport> CudaLane::Run(const Executable& compiled, Bindings& bi
   Work work = {executable, bindings,
                Placement(executable, bindings, borrowed ? borrowed->data() : scratch_.get()),
                checkpoint};
-  if (urgent_) gpu_.reserve.NoteUrgentRun();
-  if (IsInTheWay(executable)) gpu_.reserve.BeginLongRun();
+  if (urgent_ && gpu_.long_runs.any()) gpu_.reserve.NoteConflict();
+  if (IsInTheWay(executable)) gpu_.long_runs.Begin();
+  streams_.lt.set_in_long_run(IsInTheWay(executable));
   absl::StatusOr<RunReport> report = Execute(work);
-  if (IsInTheWay(executable)) gpu_.reserve.EndLongRun();
+  streams_.lt.set_in_long_run(false);
+  if (IsInTheWay(executable)) gpu_.long_runs.End();
   if (report.ok()) return report;
 
   for (SideStream* side : {&streams_.inbound, &streams_.outbound, &streams_.confined}) {

@@ -14,6 +14,8 @@ namespace {
 
 constexpr double kShortSeconds = 100e-6;
 constexpr int kRepeatsOfShort = 8;
+// How long a trial holds up new long runs, for those under way to end.
+constexpr absl::Duration kPatience = absl::Milliseconds(20);
 // A shape whose probe would take more memory keeps its usual algorithm.
 constexpr int64_t kMostProbeBytes = int64_t{4} << 30;
 
@@ -154,11 +156,17 @@ absl::Status LtRunner::MultiplyTuned(const LtShape& shape, const LtAlgorithm& us
   auto launch = [&] { return Multiply(shape, choice.algorithm, arithmetic, product, stream_); };
   if (!choice.trial) return launch();
 
-  absl::StatusOr<double> seconds = SecondsOf(launch);
-  // One short launch is mostly the time to start it. With no C, repeating it changes nothing.
-  if (seconds.ok() && *seconds < kShortSeconds) seconds = SecondsOfShort(launch);
+  absl::StatusOr<double> seconds;
+  auto time = [&] {
+    seconds = SecondsOf(launch);
+    // One short launch is mostly the time to start it. With no C, repeating it changes nothing.
+    if (seconds.ok() && *seconds < kShortSeconds) seconds = SecondsOfShort(launch);
+  };
+  // Beside another lane's long launch, the time would say nothing about the algorithm.
+  const bool alone =
+      in_long_run_ ? gpu_.long_runs.RunAlone(kPatience, time) : gpu_.long_runs.Watch(time);
   gpu_.tuner.Report(shape, *choice.trial,
-                    seconds.value_or(std::numeric_limits<double>::infinity()));
+                    seconds.ok() && alone ? *seconds : std::numeric_limits<double>::infinity());
   return seconds.ok() ? absl::OkStatus() : Multiply(shape, usual, arithmetic, product, stream_);
 }
 

@@ -14,6 +14,8 @@ class LtRunner {
   explicit LtRunner(Gpu& gpu) : gpu_(gpu) {}
   absl::Status Initialize(cudaStream_t stream);
 
+  void set_in_long_run(bool in_long_run) { in_long_run_ = in_long_run; }
+
   // With a shape that is `by_address`, the product's A, B and D point to arrays of addresses on the
   // device, and its C is D or absent. `stream` is the runner's own, or takes turns with it.
   absl::Status Multiply(const LtShape& shape, const LtAlgorithm& algorithm,
@@ -37,6 +39,7 @@ class LtRunner {
   absl::StatusOr<double> SecondsOfShort(absl::FunctionRef<absl::Status()> launch);
 
   Gpu& gpu_;
+  bool in_long_run_ = false;
   std::array<Event, 2> marks_;
   cudaStream_t stream_ = nullptr;
   DeviceBlock workspace_;
