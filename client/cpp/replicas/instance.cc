@@ -10,7 +10,7 @@
 namespace gemmd::client {
 namespace {
 
-// Small enough to stay in cache between its copies, and to keep many in flight.
+// Beyond this, parallel chunks are quicker than one message.
 constexpr int64_t kChunkBytes = 2 << 20;
 
 v1::CreateBufferResponse Create(Connection& connection, const BufferSpec& spec, bool shared,
@@ -31,7 +31,8 @@ Instance::Instance(std::shared_ptr<Connection> control, const ServerLimits& limi
     : control_(std::move(control)),
       limits_(limits),
       leases_(std::make_shared<Leases>(control_, limits_.max_list_entries)),
-      transfers_(control_, std::max(options.bulk_connections, 1), chunk_bytes()),
+      transfers_(control_, std::max(options.bulk_connections, 1),
+                 std::max<int64_t>(limits_.max_message_bytes / 4, 1)),
       shared_memory_(std::min(options.shared_region_bytes, limits_.max_shared_bytes)) {}
 
 int64_t Instance::chunk_bytes() const {

@@ -14,9 +14,11 @@ constexpr int64_t kLargestGap = 255;
 // Up to here a chunk is a small call, not worth opening a bulk connection for.
 constexpr int64_t kSmallChunkBytes = 64 << 10;
 // A chunk is sent, received and copied in turn. A short transfer spends much of its time starting
-// and ending that pipeline, and a fifth less with smaller chunks.
+// and ending that pipeline, and a fifth less with smaller chunks. A long one gains a tenth from
+// making fewer calls.
 constexpr int64_t kShortTransferBytes = 128 << 20;
 constexpr int64_t kShortChunkBytes = 1 << 20;
+constexpr int64_t kLongChunkBytes = 4 << 20;
 
 // A run of one buffer that is written by one call.
 struct WriteChunk {
@@ -62,15 +64,15 @@ void CheckOffset(int64_t offset) {
 
 }  // namespace
 
-Transfers::Transfers(std::shared_ptr<Connection> control, int connections, int64_t chunk_bytes)
+Transfers::Transfers(std::shared_ptr<Connection> control, int connections, int64_t most_chunk_bytes)
     : control_(std::move(control)),
-      chunk_bytes_(chunk_bytes),
+      most_chunk_bytes_(most_chunk_bytes),
       bulk_(connections),
       threads_(connections * kChunksPerConnection) {}
 
 int64_t Transfers::ChunkBytesFor(int64_t total_bytes) const {
-  return total_bytes > kShortTransferBytes ? chunk_bytes_
-                                           : std::min(chunk_bytes_, kShortChunkBytes);
+  return std::min(most_chunk_bytes_,
+                  total_bytes > kShortTransferBytes ? kLongChunkBytes : kShortChunkBytes);
 }
 
 template <typename Response, typename Request>
@@ -108,7 +110,7 @@ void Transfers::ForEachChunk(int64_t chunks, int64_t total_bytes, const CallCont
 }
 
 v1::ExecuteResponse Transfers::Execute(const v1::ExecuteRequest& request, Deadline deadline) {
-  return Send<v1::ExecuteResponse>(request, chunk_bytes_, deadline);
+  return Send<v1::ExecuteResponse>(request, most_chunk_bytes_, deadline);
 }
 
 void Transfers::Write(std::span<const Upload> uploads, const CallContext& context) {

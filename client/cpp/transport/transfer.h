@@ -44,7 +44,7 @@ struct CallContext {
 class Transfers {
  public:
   // `control` is the connection on which buffers are made.
-  Transfers(std::shared_ptr<Connection> control, int connections, int64_t chunk_bytes);
+  Transfers(std::shared_ptr<Connection> control, int connections, int64_t most_chunk_bytes);
 
   // Uploads that follow each other in one buffer share chunks, with zeros written between them, if
   // they are less than 256 bytes apart.
@@ -67,7 +67,7 @@ class Transfers {
   Response Send(const Request& request, int64_t bytes, Deadline deadline);
 
   const std::shared_ptr<Connection> control_;
-  const int64_t chunk_bytes_;
+  const int64_t most_chunk_bytes_;
   std::atomic<bool> cancelled_ = false;
   std::mutex mutex_;
   std::vector<std::shared_ptr<Connection>> bulk_;  // Null until needed.
