@@ -152,12 +152,12 @@ def test_inputs_of_some_megabytes_travel_in_a_blocking_call(proxy, ints, view):
         x, v, y = (program.input(shape, np.float32) for shape in [(None, 900), 900, (None, 900)])
         function = program.prepare((x - 2 * y) @ v)
         proxy.calls.clear()
-        for rows in (1000, 1000, 3, 700):
+        for rows in (500, 500, 3, 350):
             x, v, y = view(ints(rows, 900)), ints(900), view(ints(rows, 900))
             assert_array_equal(function(x, v, y), (x - 2 * y) @ v, strict=True)
         assert proxy.calls == {"RunProgram": 4}
 
-        x, y = view(ints(1500, 900)), view(ints(1500, 900))  # There is room for only one.
+        x, y = view(ints(750, 900)), view(ints(750, 900))  # There is room for only one.
         assert_array_equal(function(x, v, y), (x - 2 * y) @ v, strict=True)
         assert proxy.calls["CreateBuffer"] == 1
 

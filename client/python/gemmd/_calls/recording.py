@@ -20,7 +20,7 @@ _Response = TypeVar("_Response", bound=Message)
 
 # Up to this size, one message is quicker than parallel chunks and the second round trip that they
 # need, provided that it is framed rather than serialized.
-_MOST_FRAMED_BYTES = 8 << 20
+_MOST_FRAMED_BYTES = 4 << 20
 # The types whose bytes in NumPy are their bytes on the wire.
 _VERBATIM = frozenset(_dtypes.TO_WIRE) - {_dtypes.E2M1}
 
