@@ -1,4 +1,4 @@
-# Tests under sanitizers, fuzzers and the long soak. Included by the Makefile.
+# Tests under sanitizers, fuzzers, the long soak and a check of machine code. Included by the Makefile.
 
 FUZZERS ?= request npy safetensors tokens
 FUZZ_SECONDS ?= 600
@@ -6,7 +6,14 @@ SOAK_SECONDS ?= 300
 # Those of the serving tests that work the sockets, and put no bound on memory or speed.
 WIRE_TESTS := *ToCloseItsEnd/cpu:*.Limits*Connection*/cpu:StreamTest.Answers*/cpu:StreamTest.Survives*/cpu
 
-.PHONY: test-sanitizers fuzz soak
+.PHONY: test-wgmma test-sanitizers fuzz soak
+
+test: test-wgmma
+
+test-wgmma: $(BUILD)/build.ninja $(PYTHON_ENV)/.ready ## Check that no kernel overwrites what wgmma is reading
+	$(NINJA) gemmd_kernels
+	$(PYTHON) kernels/tests/check_wgmma.py $(ENV)/bin/cuobjdump \
+	  $$(find $(BUILD)/kernels/CMakeFiles/gemmd_hopper_kernels.dir -name '*.cu.o')
 
 test-sanitizers: $(BUILD)/build.ninja ## Run tests under ASan, UBSan and TSan, and each fuzzer briefly
 	$(NINJA) conformance_test serving_test gemmd-asan gemmd-tsan server_parts_asan server_parts_tsan

@@ -71,9 +71,9 @@ void ExpectProduct(Mirror& mirror, const ops::Arithmetic<Tensor>& arithmetic,
 
 TEST_F(HopperTest, MultipliesAnyRowsByNarrowWeights) {
   // The last two have more tiles than blocks, and many bands.
-  constexpr Shape kShapes[] = {{1, 1, 2},      {5, 131, 2210}, {30, 64, 1280},
-                               {47, 40, 1418}, {90, 130, 102}, {128, 17, 1312},
-                               {151, 20, 416}, {1, 17000, 18}, {1500, 9, 134}};
+  constexpr Shape kShapes[] = {{1, 1, 2},       {5, 131, 2210},  {30, 64, 1280}, {47, 40, 1418},
+                               {90, 130, 102},  {128, 17, 1312}, {151, 20, 416}, {201, 130, 640},
+                               {250, 34, 1300}, {1, 17000, 18},  {1500, 9, 134}};
   for (const Format& format : kFormats) {
     for (const Shape shape : kShapes) {
       SCOPED_TRACE(Describe(format, shape));

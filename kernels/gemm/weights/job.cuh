@@ -19,8 +19,11 @@ inline constexpr int kTileCols = 128;
 // The depth of a slab, which is also that of a block with an F32 scale.
 inline constexpr int kSlabDepth = 128;
 // A tile has one of these many packed rows.
-inline constexpr int kHeights[] = {16, 32, 64, 96, 128, 160};
+inline constexpr int kHeights[] = {16, 32, 64, 96, 128, 160, 208, 256};
 inline constexpr int kThreads = 256;
+
+// F32 scales need registers for a second set of sums.
+constexpr int MostHeight(Recipe recipe) { return HasByteScales(recipe) ? 256 : 160; }
 
 // Short tiles wait on memory, and have the registers for a second block to wait beside them.
 constexpr int BlocksPerMultiprocessor(DataType element, int height) {

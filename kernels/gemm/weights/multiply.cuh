@@ -43,6 +43,7 @@ class Block {
   static constexpr int kSums = kHeight / 2;
   static constexpr bool kScalesRows = kType == DataType::kF8E4M3;
   static constexpr int kPanels = BytesOf(kType, kSlabDepth) / kBoxRowBytes;
+  static constexpr int kSteps = kPanels * hopper::kSteps;
   // Row scales come in aligned vectors too.
   static constexpr int kRowScales = kScalesRows ? kHeight + 4 : 0;
   static constexpr int kRowBytes = kPanels * kHeight * kBoxRowBytes + 4 * kRowScales;
@@ -52,7 +53,7 @@ class Block {
 
  private:
   // The rest of the multiprocessor's memory is the cache through which the weights come.
-  static constexpr int kRowStages = std::min((160 << 10) / kResident / kRowBytes, 8);
+  static constexpr int kRowStages = std::clamp((160 << 10) / kResident / kRowBytes, 3, 8);
   // Short tiles wait on memory, and tall ones have no registers for two slabs of weights. Weights
   // that need no decoding must come early: the tensor cores read the very registers that they were
   // loaded into, and the compiler would let a later fetch overwrite them.
@@ -98,11 +99,13 @@ class Block {
       const typename Weights::Slab weights = columns_.Take();
       const bool more = slab + 1 < task.slabs;
       if (kFetchesEarly && more) columns_.Fetch();
+      uint32_t decoded[kSteps][4];
+      Decode(weights, decoded);
+      if (!kFetchesEarly && more) columns_.Fetch();
       shared_.full[row_stage_].wait(phase_);
       [[maybe_unused]] float part[kSums];
       float* target = kRecipe == Recipe::kNone ? part : sums_;
-      StartProducts(weights, target);
-      if (!kFetchesEarly && more) columns_.Fetch();
+      StartProducts(decoded, target);
       // With a second block beside it, the instruction costs more than the wait.
       if (kResident == 1) columns_.Prefetch();
       cute::warpgroup_wait<0>();
@@ -206,28 +209,31 @@ class Block {
     }
   }
 
-  // Each step is decoded while the one before is multiplied.
-  __device__ __forceinline__ void StartProducts(const typename Weights::Slab& weights,
+  __device__ __forceinline__ static void Decode(const typename Weights::Slab& weights,
+                                                uint32_t (&decoded)[kSteps][4]) {
+#pragma unroll
+    for (int i = 0; i < 4 * kSteps; ++i) {
+      const int c = i % 2, word = i / 2;
+      uint32_t& a = decoded[i / 4][i % 4];
+      if constexpr (kType == kElement) {
+        a = weights.words[c][word];
+      } else {
+        a = WeightPair<kType, kElement, kRecipe>(weights.words[c][word * Weights::kLaneWords / 16],
+                                                 weights.scales[c], word);
+      }
+      cute::warpgroup_fence_operand(a);
+    }
+  }
+
+  __device__ __forceinline__ void StartProducts(const uint32_t (&weights)[kSteps][4],
                                                 float* target) const {
     const uint32_t rows = cute::cast_smem_ptr_to_uint(shared_.rows[row_stage_]);
+    cute::warpgroup_arrive();
 #pragma unroll
-    for (int step = 0; step < kPanels * hopper::kSteps; ++step) {
-      uint32_t a[4];
-#pragma unroll
-      for (int e = 0; e < 4; ++e) {
-        const int c = e % 2, word = 2 * step + e / 2;
-        if constexpr (kType == kElement) {
-          a[e] = weights.words[c][word];
-        } else {
-          a[e] = WeightPair<kType, kElement, kRecipe>(
-              weights.words[c][word * Weights::kLaneWords / 16], weights.scales[c], word);
-        }
-        cute::warpgroup_fence_operand(a[e]);
-      }
-      cute::warpgroup_arrive();
-      hopper::MultiplyStep<kType, kHeight>(a, rows + step / hopper::kSteps * kHeight * kBoxRowBytes,
-                                           step % hopper::kSteps, target,
-                                           /*add=*/kRecipe != Recipe::kNone || step > 0);
+    for (int step = 0; step < kSteps; ++step) {
+      hopper::MultiplyStep<kType, kHeight>(
+          weights[step], rows + step / hopper::kSteps * kHeight * kBoxRowBytes,
+          step % hopper::kSteps, target, /*add=*/kRecipe != Recipe::kNone || step > 0);
     }
     cute::warpgroup_commit_batch();
   }
@@ -274,7 +280,7 @@ __global__ void __launch_bounds__(kThreads, B::kResident)
 
 template <DataType kType, DataType kElement, Recipe kRecipe = Recipe::kNone, int kIndex = 0>
 cudaError_t LaunchMultiply(const Job& job, cudaStream_t stream) {
-  if constexpr (kIndex + 1 < std::size(kHeights)) {
+  if constexpr (kHeights[kIndex] < MostHeight(kRecipe)) {
     if (job.height != kHeights[kIndex])
       return LaunchMultiply<kType, kElement, kRecipe, kIndex + 1>(job, stream);
   }

@@ -60,9 +60,10 @@ bool OnlyRounds(const ops::Arithmetic<Tensor>& arithmetic, const ops::Results<Te
 }
 
 // The quickest for `rows` that meet one matrix.
-int HeightFor(int64_t rows) {
-  return std::ranges::min(kHeights, {}, [rows](int height) {
-    return CeilDiv(rows, height) * (height + kDecodingRows);
+int HeightFor(int64_t rows, Recipe recipe) {
+  return std::ranges::min(kHeights, {}, [=](int height) {
+    return height > MostHeight(recipe) ? INT64_MAX
+                                       : CeilDiv(rows, height) * (height + kDecodingRows);
   });
 }
 
@@ -75,7 +76,7 @@ int64_t LayOut(Job& job, int multiprocessors, void* workspace) {
   const int64_t count = rows.batch * rows.rows;
   // Groups differ in size, and one that outgrows a tile has its weights decoded again.
   const int64_t usual = job.offsets ? std::min(count, 3 * count / job.groups / 2 + 4) : rows.rows;
-  job.height = HeightFor(usual * job.pieces);
+  job.height = HeightFor(usual * job.pieces, recipe);
   job.slabs = CeilDiv(rows.cols, kSlabDepth);
   job.across = CeilDiv(job.results.d.cols, kTileCols);
   job.blocks = multiprocessors * BlocksPerMultiprocessor(job.weights.elements.type, job.height);

@@ -155,6 +155,7 @@ TEST(PlannerTest, KeepsWeightsWithF32BlockScalesOnTensorCores) {
   EXPECT_EQ(plan(kF16, Recipe::kNone, 256, /*along_k=*/false), "convert weights");
   EXPECT_EQ(plan(kF4E2M1, Recipe::kMxfp4, 256), "convert weights");
   EXPECT_EQ(plan(kF8E4M3, Recipe::kBlock1d, 8, /*along_k=*/true, /*side=*/4098), "weights");
+  EXPECT_EQ(plan(kF8E4M3, Recipe::kBlock1d, 64), "weights");
   EXPECT_EQ(plan(kF8E4M3, Recipe::kBlock1d, 4096), "lt");
 }
 

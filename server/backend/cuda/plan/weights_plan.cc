@@ -18,8 +18,9 @@ constexpr int64_t kMostFewRows = 16;
 constexpr int64_t kMostDepthPerColumn = 2;
 constexpr int64_t kAnyDepth = 4096;
 
-// With more rows than these, the library wins: on FP8 that must be copied first, and on weights
-// that are first decoded to 16 bits or to TF32.
+// With more rows than these, the library wins: on FP8 with block scales, on FP8 that must be copied
+// first, and on weights that are first decoded to 16 bits or to TF32.
+constexpr int64_t kMostRowsOnBlocks = 64;
 constexpr int64_t kMostRowsOnCopies = 512;
 constexpr int64_t kMostRowsOnDecoded = 512;
 constexpr int64_t kMostRowsInTf32 = 1024;
@@ -32,7 +33,8 @@ int64_t MostRows(const PlanBuilder& plan, const Arithmetic& arithmetic, const Op
   const LtMethod best = MethodsFor(arithmetic, rows, weights, plan.gpu()).front();
   if (best.narrow) {
     const bool as_they_lie = IsVectorAligned(weights.elements) && weights.elements.rows % 8 == 0;
-    return IsAlongK(weights.elements) && !as_they_lie ? kMostRowsOnCopies : 0;
+    if (!IsAlongK(weights.elements)) return 0;
+    return !as_they_lie ? kMostRowsOnCopies : HasBlocks(weights.recipe) ? kMostRowsOnBlocks : 0;
   }
   // TF32 runs at half speed, and so do the two pieces that an F16 row becomes beside MX weights.
   if (best.precision == Precision::kTf32 && HasByteScales(weights.recipe)) return kMostRowsInTf32;
