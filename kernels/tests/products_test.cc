@@ -44,9 +44,10 @@ TEST_F(KernelTest, CopiesRowsBetweenAnyAlignments) {
   }
 }
 
-constexpr Shape kTinyShapes[] = {
-    {1, 1, 1},   {3, 3, 3},    {4, 4, 4},   {2, 6, 5},    {8, 8, 8},   {6, 4, 8},    {16, 16, 16},
-    {12, 4, 16}, {32, 32, 32}, {24, 8, 16}, {31, 17, 29}, {1, 32, 32}, {32, 29, 32}, {1, 1, 32}};
+constexpr Shape kTinyShapes[] = {{1, 1, 1},    {2, 3, 1},   {3, 1, 2},    {3, 3, 3},
+                                 {4, 4, 4},    {2, 6, 5},   {8, 8, 8},    {6, 4, 8},
+                                 {16, 16, 16}, {12, 4, 16}, {32, 32, 32}, {24, 8, 16},
+                                 {31, 17, 29}, {1, 32, 32}, {32, 29, 32}, {1, 1, 32}};
 
 TEST_F(KernelTest, MultipliesTinyBatches) {
   for (const DataType type : {kF64, kF32, kF16, kBF16}) {
@@ -202,6 +203,28 @@ TEST_F(HopperTest, MultipliesSplitOperands) {
       GEMMD_EXPECT_CUDA(SplitGemm(arithmetic, product.Map(mirror), workspace.get(), nullptr));
       cpu::Multiply(arithmetic, product);
       mirror.ExpectSame();
+    }
+  }
+}
+
+TEST_F(HopperTest, MultipliesSplitOperandsByOnesThatBf16Holds) {
+  constexpr Shape kShape = {130, 260, 448};
+  for (const Recipe recipe : {Recipe::kNone, Recipe::kPerTensor, Recipe::kPerLine, Recipe::kBlock1d,
+                              Recipe::kMxfp8, Recipe::kNvfp4}) {
+    for (int variant = 0; variant < 8 && !HasFailure(); ++variant) {
+      SCOPED_TRACE(testing::Message() << static_cast<int>(recipe) << ", variant " << variant);
+      Mirror mirror;
+      auto product = PlainProduct(mirror, kShape, kF32, kF32, variant, 0, /*with_c=*/false);
+      FloatAt(product.a.elements, 0, 0, 0) = 0x5A5A5;
+      // As rows of k, the same matrix has its scales across k.
+      product.b = variant & 2 ? Transposed(NarrowLines(mirror, recipe, kShape.n, kShape.k))
+                              : NarrowLines(mirror, recipe, kShape.k, kShape.n);
+      const Workspace workspace(SplitGemmWorkspaceBytes(kShape.m, kShape.n, kShape.k));
+      ASSERT_TRUE(SplitGemmTakes({}, product.Map(mirror)));
+      mirror.Upload();
+      GEMMD_EXPECT_CUDA(SplitGemm({}, product.Map(mirror), workspace.get(), nullptr));
+      cpu::Multiply({}, product);
+      mirror.ExpectClose(product.results.d, 1e-6, /*least=*/1);
     }
   }
 }

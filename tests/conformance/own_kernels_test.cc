@@ -18,9 +18,12 @@ class OwnKernelsTest : public ServerTest {
     }
   }
 
-  void CheckBy(std::string_view kernel, const GemmCase& gemm) {
+  void CheckBy(std::string_view kernel, const GemmCase& gemm,
+               v1::Precision precision = v1::PRECISION_UNSPECIFIED) {
     const Product product(server(), gemm, rng_);
-    const auto reply = server().Call(product.StridedRequest());
+    auto request = product.StridedRequest();
+    request.set_precision(precision);
+    const auto reply = server().Call(request);
     EXPECT_TRUE(Right(product.Mismatch(reply)));
     ExpectKernel(reply.stats(), kernel);
   }
@@ -82,6 +85,18 @@ TEST_P(OwnKernelsTest, SplitsWeightsWithAScaleForEachTerm) {
   gemm.b.recipe = v1::RECIPE_PER_LINE;
   gemm.d.storage.place = Place::kBuffer;
   CheckBy("split_gemm", gemm);
+}
+
+TEST_P(OwnKernelsTest, SplitsOnlyTheSideThatBf16DoesNotHold) {
+  for (const Recipe recipe : {kNoRecipe, v1::RECIPE_PER_LINE}) {
+    GemmCase gemm = Plain({1024, 1026, 256},
+                          {kF32, recipe == kNoRecipe ? kBf16 : DefaultElementType(recipe), kF32},
+                          Values::kFull);
+    gemm.b.recipe = recipe;
+    gemm.b.transpose = v1::TRANSPOSE_TRANSPOSE;
+    gemm.d.storage.place = Place::kBuffer;
+    CheckBy("split_gemm", gemm, v1::PRECISION_SPLIT);
+  }
 }
 
 TEST_P(OwnKernelsTest, SplitsF32WithoutLosingMagnitudesOrSpecialValues) {

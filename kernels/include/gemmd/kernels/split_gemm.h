@@ -10,10 +10,11 @@
 
 namespace gemmd::kernels {
 
-// True for one product of F32 matrices in F32 arithmetic, with any strides and epilogue.
+// True for one product in F32 arithmetic, with any strides, scales and epilogue, of F32, F16, BF16
+// or the types of quantized elements. It takes half as long if BF16 holds one operand's values.
 bool SplitGemmTakes(const ops::Arithmetic<Tensor>& arithmetic, const ops::Product<Tensor>& product);
 
-// About one and a half times the size of A and B.
+// About one and a half times the size of A and B in F32.
 int64_t SplitGemmWorkspaceBytes(int64_t m, int64_t n, int64_t k);
 
 // `workspace` is aligned to 256 bytes.

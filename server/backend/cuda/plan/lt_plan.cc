@@ -14,6 +14,8 @@ using Scaling = LtMethod::Scaling;
 // From here on, copying misaligned operands costs less than the slower kernels that they would get.
 constexpr double kRealignWork = 1 << 28;
 constexpr int64_t kRealignSide = 112;
+// In F64 the kernels that fuse an epilogue run at half speed. From here on, a pass costs less.
+constexpr int64_t kLeastUnfusedDepth = 256;
 // cuBLASLt does not say how block scales advance through a batch, so each member is a launch.
 constexpr double kLeastWorkPerLaunch = 1 << 24;
 
@@ -60,6 +62,10 @@ class Attempt {
     const bool reads_scalars = arithmetic_.alpha.matrix || arithmetic_.beta.matrix;
     if (ending == Ending::kFused &&
         (reads_scalars || padded || (align_ && !IsVectorAligned(wanted.d))))
+      return false;
+    if (ending != Ending::kEpilogue && method_.accumulator == DataType::kF64 &&
+        (wanted.bias || arithmetic_.activation != Activation::kNone) &&
+        product_.work() >= kRealignWork && k_ >= kLeastUnfusedDepth)
       return false;
     if (ending == Ending::kCopied &&
         (reads_scalars || wanted.c || wanted.bias || wanted.pre_activation))

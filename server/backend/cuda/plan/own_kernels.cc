@@ -52,13 +52,11 @@ bool MaySplit(const PlanBuilder& plan, const Arithmetic& arithmetic, const Produ
          (product.a.elements.type != kF32 && product.b.elements.type != kF32);
 }
 
-Operand InF32(PlanBuilder& plan, const Operand& operand) {
+// Decodes what the kernel cannot read, such as integers.
+Operand Readable(PlanBuilder& plan, const Operand& operand) {
   const View& elements = operand.elements;
-  if (elements.type == DataType::kF32) return operand;
-  const auto layout = elements.RunsAlongRows() ? Layout::RowMajor : Layout::ColumnMajor;
-  const View values = plan.Temporary(layout(DataType::kF32, elements.rows, elements.cols, 1));
-  plan.Emit(ops::Convert<View>{operand, values});
-  return {values};
+  if (operand.quantized() || IsWideFloat(elements.type) || IsFp8(elements.type)) return operand;
+  return InAlignedRows(plan, operand, DataType::kF32);
 }
 
 }  // namespace
@@ -96,7 +94,7 @@ bool PlanSplit(PlanBuilder& plan, const Arithmetic& arithmetic, const Product& p
     auto member = [i](const View& view, Access) { return Member(view, i); };
     Gemm one = {arithmetic.Map(member), {product.Map(member)}};
     for (Operand* operand : {&one.products[0].a, &one.products[0].b})
-      *operand = InF32(plan, *operand);
+      *operand = Readable(plan, *operand);
     if (!kernels::SplitGemmTakes(one.arithmetic.Map(Unplaced), one.products[0].Map(Unplaced))) {
       plan.Rewind(mark);
       return false;

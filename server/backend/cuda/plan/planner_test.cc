@@ -117,6 +117,14 @@ TEST(PlannerTest, FinishesWhatCublasCannotOrWouldGetWrong) {
       "lt epilogue");
 }
 
+TEST(PlannerTest, FinishesLargeF64ProductsItself) {
+  Problem problem = {
+      .side = 2048, .operands = kF64, .result = kF64, .activation = Activation::kRelu};
+  EXPECT_EQ(PlanOf(problem), "lt epilogue");
+  problem.side = 256;
+  EXPECT_EQ(PlanOf(problem), "lt");
+}
+
 TEST(PlannerTest, KeepsSmallAndWideIntegerProductsToOneLaunchOfOurs) {
   EXPECT_EQ(PlanOf({64, kF8E4M3, kBF16, Recipe::kMxfp8}), "general");
   EXPECT_EQ(PlanOf({4096, kI64, kI64}), "general");
@@ -178,7 +186,7 @@ TEST(PlannerTest, SplitsNarrowOperandsThatOnlyF32Holds) {
                              {.d = flow.AddTemporary(Layout::RowMajor(kF32, 4096, 4096))}};
     return PlanOf(flow, Gemm{{}, {product}}, gpu);
   };
-  EXPECT_EQ(plan(kBF16), "convert convert split");
+  EXPECT_EQ(plan(kBF16), "split");
   EXPECT_EQ(plan(kF32), "convert lt");
   EXPECT_EQ(plan(kBF16, kAmpere), "convert convert lt");
 }
