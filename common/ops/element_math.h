@@ -3,12 +3,32 @@
 
 #include <cmath>
 #include <cstdint>
+#include <initializer_list>
 #include <type_traits>
 
 #include "common/tensor/numbers.h"
 #include "gemmd/functions.h"
 
 namespace gemmd {
+
+// The standard normal distribution function.
+template <typename Real>
+GEMMD_INLINE Real NormalCdf(Real x) {
+#ifdef __CUDA_ARCH__
+  // erfc would take longer than memory does. The tail is t * 2^(p(t) - x^2 / (2 ln 2)), where p is
+  // a minimax fit whose error, 1.6e-7 of the result, is below that of rounding x^2.
+  if constexpr (std::is_same_v<Real, float>) {
+    const float t = __fdividef(1, 1 + 0.375F * fabsf(x));
+    float p = 0.197578847F;
+    for (const float term : {-1.1425128F, 2.58726311F, -2.70276213F, 1.09343755F, -0.319292247F,
+                             0.591437936F, 1.43532372F, -2.74047422F})
+      p = p * t + term;
+    const float tail = t * exp2f(fmaf(-0.7213475204F * x, x, p));
+    return x < 0 ? tail : 1 - tail;
+  }
+#endif
+  return std::erfc(x * Real(-0.7071067811865476)) / 2;
+}
 
 template <typename Acc>
 GEMMD_INLINE Acc Activate(Activation activation, Acc x) {
@@ -18,7 +38,7 @@ GEMMD_INLINE Acc Activate(Activation activation, Acc x) {
     // Both GELUs are written so that they do not cancel for negative x: (1 + tanh(u)) / 2 is the
     // logistic function of 2u, and 1 + erf(u) is erfc(-u).
     if (activation == Activation::kRelu) return x < 0 ? 0 : x;
-    if (activation == Activation::kGeluErf) return x / 2 * std::erfc(x * Acc(-0.7071067811865476));
+    if (activation == Activation::kGeluErf) return x * NormalCdf(x);
     if (activation == Activation::kSilu || activation == Activation::kGeluTanh) {
       const Acc u = activation == Activation::kSilu
                         ? x

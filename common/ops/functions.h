@@ -96,6 +96,11 @@ GEMMD_INLINE Real ApplyToFloats(Function function, Real x, Real y) {
   if (function == kFloor) return std::floor(x);
   if (function == kCeil) return std::ceil(x);
   if (function == kRound) return std::rint(x);
+#ifdef __CUDA_ARCH__
+  // Below this the compiler can leave out the long way of reducing the argument.
+  if ((function == kSin || function == kCos) && sizeof(Real) == 4 && std::fabs(x) < 105615)
+    return function == kSin ? std::sin(x) : std::cos(x);
+#endif
   if (function == kSin || function == kCos || function == kPower)
     return LongFunction(function, x, y);
   return Activate(InfoOf(function).activation, x);

@@ -105,7 +105,9 @@ cudaError_t Launch(const ops::Reduce<Tensor>& op, cudaStream_t stream) {
 
 cudaError_t Launch(const ops::RunningSum<Tensor>& op, cudaStream_t stream) {
   return WithWideAccumulator(op.accumulator, [&]<typename Acc>() {
-    return TeamGrid<kRun<Acc>>(op.input.elements, op.segments(), /*turns=*/8)
+    // Up to a warp, a larger team reads longer stretches and needs no barrier.
+    const int turns = std::clamp<int64_t>(op.input.elements.cols / (32 * kRun<Acc>), 1, 8);
+    return TeamGrid<kRun<Acc>>(op.input.elements, op.segments(), turns)
         .Launch(RunningSumKernel<Acc>, stream, op);
   });
 }

@@ -168,6 +168,25 @@ TEST_F(KernelTest, SoftmaxOfAttention) {
   });
 }
 
+TEST_F(KernelTest, GeluKeepsItsDigitsFarIntoTheTail) {
+  constexpr int64_t kCount = 24 * 256;
+  Mirror mirror;
+  const Layout layout = Layout::RowMajor(kF32, 1, kCount);
+  const ops::Elementwise<Tensor> op = {
+      Function::kGeluErf, kF64, mirror.Input(layout), {}, mirror.Output(layout)};
+  for (int64_t j = 0; j < kCount; ++j) FloatAt(op.x, 0, 0, j) = (j - kCount / 2) / 256.01F;
+  Store(op.x, 0, 0, 0, double{INFINITY});
+  Store(op.x, 0, 0, 1, double{NAN});
+  Store(op.x, 0, 0, 2, -3e38);
+  mirror.Upload();
+  auto in_f32 = op.Map(mirror);
+  in_f32.accumulator = kF32;
+  GEMMD_EXPECT_CUDA(Launch(in_f32, nullptr));
+  server::cpu::Run(op);
+  // At -12, rounding x^2 alone costs most of this.
+  mirror.ExpectClose(op.output, 1.2e-5);
+}
+
 TEST_F(KernelTest, EveryFunctionOfElements) {
   for (int number = 1; number <= static_cast<int>(kLastFunction); ++number) {
     const auto function = static_cast<Function>(number);
