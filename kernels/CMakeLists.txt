@@ -6,10 +6,10 @@ add_library(gemmd_kernels SHARED
   gemm/general.cu gemm/mixed.cu gemm/mixed_groups.cu gemm/tensor_maps.cc gemm/tiny.cu
   gemm/tiny_spans.cu gemm/tiny_staged.cu gemm/tiny_tensor_cores.cu
   indexing/indexing.cu
-  quantize/contiguous.cu quantize/quantize.cu
+  quantize/contiguous.cu quantize/lines.cu quantize/quantize.cu
   routing/combine.cu routing/gather_rows.cu routing/route.cu
-  rowwise/add_rms_norm.cu rowwise/normalize.cu rowwise/reduce.cu rowwise/top_k.cu
-  scales/swizzle.cu scales/swizzle_group.cu
+  rowwise/add_rms_norm.cu rowwise/normalize.cu rowwise/reduce.cu
+  scales/swizzle.cu scales/swizzle_group.cu search/top_k.cu
   $<TARGET_OBJECTS:gemmd_hopper_kernels>)
 set_target_properties(gemmd_kernels PROPERTIES EXPORT_NAME kernels)
 target_include_directories(gemmd_kernels PUBLIC
@@ -21,7 +21,8 @@ install(DIRECTORY include/ DESTINATION include)
 # These exist only for Hopper, whatever the other kernels are built for.
 find_package(NvidiaCutlass CONFIG REQUIRED)
 add_library(gemmd_hopper_kernels OBJECT gemm/few_rows.cu gemm/grouped.cu gemm/split.cu
-  gemm/weights/join.cu gemm/weights/multiply.cu gemm/weights/pack.cu gemm/weights/weights.cu)
+  gemm/weights/join.cu gemm/weights/multiply.cu gemm/weights/pack.cu gemm/weights/weights.cu
+  search/cut.cu search/screen.cu search/search.cu)
 set_target_properties(gemmd_hopper_kernels PROPERTIES CUDA_ARCHITECTURES 90a-real)
 target_include_directories(gemmd_hopper_kernels PRIVATE include)
 target_link_libraries(gemmd_hopper_kernels PRIVATE gemmd_common nvidia::cutlass::cutlass)

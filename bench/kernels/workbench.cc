@@ -138,11 +138,9 @@ std::vector<server::Op> Workbench::Quantizing(const View& values, Recipe recipe,
   op.output.scales = Allocate(scales);
   if (recipe == Recipe::kNvfp4)
     op.output.multiplier = Allocate(Layout::RowMajor(DataType::kF32, 1, 1, values.batch));
-  if (recipe != Recipe::kBlock1d && recipe != Recipe::kMxfp8 && recipe != Recipe::kMxfp4) {
-    const Recipe grouping = recipe == Recipe::kNvfp4 ? Recipe::kPerTensor : recipe;
-    const ScaleShape groups = ScaleShapeOf(grouping, lines.rows, lines.cols);
-    op.amax = Allocate(Layout::RowMajor(DataType::kF32, groups.lines, groups.blocks, values.batch));
-    ops.emplace_back(ops::Amax<View>{grouping, lines, op.amax});
+  if (recipe == Recipe::kPerTensor || recipe == Recipe::kNvfp4) {
+    op.amax = Allocate(Layout::RowMajor(DataType::kF32, 1, 1, values.batch));
+    ops.emplace_back(ops::Amax<View>{Recipe::kPerTensor, values, op.amax});
   }
   ops.emplace_back(op);
   return ops;

@@ -22,9 +22,14 @@ constexpr float LargestOf(DataType type) {
   return type == DataType::kI8 ? 127 : 6;
 }
 
-// Whether a recipe's scales depend on more than 128 elements of one line, and so on an Amax pass.
+// Whether a recipe's scales depend on more than 128 elements of one line.
 constexpr bool HasWideBlocks(Recipe recipe) {
   return !HasBlocks(recipe) || recipe == Recipe::kBlock2d;
+}
+
+// Whether they do, and nothing has looked at those elements beforehand.
+constexpr bool FindsWideAmax(const ops::Quantize<Tensor>& op) {
+  return HasWideBlocks(op.output.recipe) && !op.amax && !op.given;
 }
 
 struct BlockScale {
@@ -45,7 +50,7 @@ GEMMD_INLINE uint32_t ExponentAbove(float t) {
 }
 
 // The scale of (line, block), counted as the scale array counts them. `block_amax` is the largest
-// magnitude under it, and is ignored where the recipe has wide blocks.
+// magnitude under it, and is ignored if that is known from elsewhere.
 GEMMD_INLINE BlockScale ChooseScale(const ops::Quantize<Tensor>& op, int64_t b, int64_t line,
                                     int64_t block, float block_amax) {
   const Recipe recipe = op.output.recipe;
@@ -68,7 +73,8 @@ GEMMD_INLINE BlockScale ChooseScale(const ops::Quantize<Tensor>& op, int64_t b, 
     const float scale = FloatAt(op.given, b, line);
     return {std::bit_cast<uint32_t>(scale), 1 / scale};
   }
-  const float amax = HasWideBlocks(recipe) ? FloatAt(op.amax, b, line, block) : block_amax;
+  const float amax =
+      HasWideBlocks(recipe) && op.amax ? FloatAt(op.amax, b, line, block) : block_amax;
   float factor = FactorFor(LargestOf(type), std::fmax(amax, op.amax_floor));
   if (op.power_of_two) factor = std::bit_cast<float>(std::bit_cast<uint32_t>(factor) & 0xFF800000);
   return {std::bit_cast<uint32_t>(1 / factor), factor};

@@ -60,18 +60,40 @@ __global__ void __launch_bounds__(kPatchThreads)
   }
 }
 
+// The whole block calls this.
+template <typename P, typename From>
+__device__ __forceinline__ float LargestIn(const From& from) {
+  constexpr int kWarps = kPatchThreads / 32;
+  __shared__ uint32_t of_warps[kWarps];
+  float amax = 0;
+#pragma unroll
+  for (int r = 0; r < P::kRows; ++r) {
+    float values[P::kRun];
+    from.Get(r, values);
+    amax = fmaxf(amax, LargestMagnitude(values));
+  }
+  const uint32_t bits = __reduce_max_sync(kAllLanes, __float_as_uint(amax));
+  __syncthreads();  // The last patch's have been read.
+  if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = bits;
+  __syncthreads();
+  return __uint_as_float(__reduce_max_sync(kAllLanes, of_warps[threadIdx.x % kWarps]));
+}
+
 template <typename P, typename From, typename To>
 __device__ __forceinline__ void QuantizeRuns(const ops::Quantize<Tensor>& op, ScaleShape real,
                                              const Run& first, const From& from, To& to) {
   __builtin_assume(op.output.elements.type == To::type());
   const Recipe recipe = op.output.recipe;
   const int lanes_under_scale = HasWideBlocks(recipe) ? 1 : (1 << DepthShift(recipe)) / P::kRun;
+  const float of_patch = recipe == Recipe::kBlock2d && FindsWideAmax(op) ? LargestIn<P>(from) : 0;
   float factor = 0;
 #pragma unroll
   for (int r = 0; r < P::kRows; ++r) {
     float values[P::kRun];
     from.Get(r, values);
-    const float amax = LargestAmong(lanes_under_scale, LargestMagnitude(values));
+    const float amax = recipe == Recipe::kBlock2d
+                           ? of_patch
+                           : LargestAmong(lanes_under_scale, LargestMagnitude(values));
     if (r == 0 || LineShift(recipe) == 0)
       factor = SettleScale(op, real, first.b, first.i + r * P::kRowStep, first.j, amax);
 #pragma unroll
@@ -188,16 +210,22 @@ std::optional<cudaError_t> TryContiguousAmax(const ops::Amax<Tensor>& op, cudaSt
   });
 }
 
-std::optional<cudaError_t> TryContiguousQuantize(const ops::Quantize<Tensor>& op, int64_t lines,
-                                                 int64_t depth, cudaStream_t stream) {
+bool IsContiguous(const ops::Quantize<Tensor>& op) {
   const Tensor& output = op.output.elements;
   const Recipe recipe = op.output.recipe;
-  if (HasFp4Elements(recipe) != (output.type == DataType::kF4E2M1) ||
-      (recipe == Recipe::kMxfp8 && !IsFp8(output.type)))
-    return std::nullopt;
+  return HasFp4Elements(recipe) == (output.type == DataType::kF4E2M1) &&
+         (recipe != Recipe::kMxfp8 || IsFp8(output.type)) && AreAllIn<kUpToF32>({op.input}) &&
+         AreAllIn<kQuantizedTypes>({output}) && HasContiguousRows(op.input) &&
+         HasContiguousRows(output);
+}
+
+cudaError_t ContiguousQuantize(const ops::Quantize<Tensor>& op, int64_t lines, int64_t depth,
+                               cudaStream_t stream) {
+  const Tensor& output = op.output.elements;
+  const Recipe recipe = op.output.recipe;
   const QuantizePatch patch(op.input.batch, lines, depth);
   const bool whole = IsWhole<QuantizePatch>(op.input) && IsWhole<QuantizePatch>(output);
-  return WithTypeOf<kUpToF32>(op.input, [&]<DataType kFrom>() {
+  return *WithTypeOf<kUpToF32>(op.input, [&]<DataType kFrom>() {
     return WithTypeOf<kQuantizedTypes>(output, [&]<DataType kTo>() {
       const auto kernel = whole ? ContiguousQuantizeKernel<kFrom, kTo, true>
                                 : ContiguousQuantizeKernel<kFrom, kTo, false>;

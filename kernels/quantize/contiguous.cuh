@@ -9,14 +9,15 @@
 
 namespace gemmd::kernels {
 
-// Each returns nothing, and launches nothing, if the op is not of that kind. For the first two the
-// lines are the rows.
+// Where these quantize, the lines are the rows. A function that only tries returns nothing, and
+// launches nothing, if the op is not of this kind.
 
 // Its output has been cleared.
 std::optional<cudaError_t> TryContiguousAmax(const ops::Amax<Tensor>& op, cudaStream_t stream);
+bool IsContiguous(const ops::Quantize<Tensor>& op);
 // It covers `lines` x `depth` elements, which reach over the padding of the scales.
-std::optional<cudaError_t> TryContiguousQuantize(const ops::Quantize<Tensor>& op, int64_t lines,
-                                                 int64_t depth, cudaStream_t stream);
+cudaError_t ContiguousQuantize(const ops::Quantize<Tensor>& op, int64_t lines, int64_t depth,
+                               cudaStream_t stream);
 // From 8-bit or 4-bit elements, with or without scales.
 std::optional<cudaError_t> TryContiguousDequantize(const ops::Convert<Tensor>& op,
                                                    cudaStream_t stream);

@@ -7,6 +7,7 @@
 #include "gemmd/kernels/matrix_ops.h"
 #include "kernels/device/runs.cuh"
 #include "kernels/quantize/contiguous.cuh"
+#include "kernels/quantize/lines.cuh"
 
 namespace gemmd::kernels {
 namespace {
@@ -118,6 +119,15 @@ int64_t Reach(int64_t extent, int64_t scales, int shift) {
   return std::max({extent, scales > 1 ? ((scales - 1) << shift) + 1 : 0, int64_t{1}});
 }
 
+// With both matrices as lines x depth.
+ops::Quantize<Tensor> InLines(ops::Quantize<Tensor> op) {
+  if (op.output.columnwise) {
+    op.input = Transposed(op.input);
+    op.output = Transposed(op.output);
+  }
+  return op;
+}
+
 }  // namespace
 
 cudaError_t Launch(const ops::Amax<Tensor>& given, cudaStream_t stream) {
@@ -132,16 +142,21 @@ cudaError_t Launch(const ops::Amax<Tensor>& given, cudaStream_t stream) {
   return LaunchBlocks(AmaxKernel, tiles.blocks(), kThreads, stream, op, tiles, block_depth);
 }
 
-cudaError_t Launch(const ops::Quantize<Tensor>& given, cudaStream_t stream) {
-  ops::Quantize<Tensor> op = given;
-  if (op.output.columnwise) {
-    op.input = Transposed(op.input);
-    op.output = Transposed(op.output);
-  }
+bool QuantizeTakes(const ops::Quantize<Tensor>& given) {
+  const ops::Quantize<Tensor> op = InLines(given);
   const Recipe recipe = op.output.recipe;
+  return !FindsWideAmax(op) || (recipe == Recipe::kPerLine && HoldsLines(op)) ||
+         (recipe == Recipe::kBlock2d && IsContiguous(op));
+}
+
+cudaError_t Launch(const ops::Quantize<Tensor>& given, cudaStream_t stream) {
+  if (!QuantizeTakes(given)) return cudaErrorInvalidValue;
+  const ops::Quantize<Tensor> op = InLines(given);
+  const Recipe recipe = op.output.recipe;
+  if (recipe == Recipe::kPerLine && FindsWideAmax(op)) return QuantizeLines(op, stream);
   const int64_t lines = Reach(op.input.rows, op.output.scales.rows, LineShift(recipe));
   const int64_t depth = Reach(op.input.cols, op.output.scales.cols, DepthShift(recipe));
-  if (const auto result = TryContiguousQuantize(op, lines, depth, stream)) return *result;
+  if (IsContiguous(op)) return ContiguousQuantize(op, lines, depth, stream);
   const Tiles tiles(op.input, lines, depth, kDepth);
   return LaunchBlocks(QuantizeKernel, tiles.blocks(), kThreads, stream, op, tiles,
                       ScaleShapeOf(recipe, op.input.rows, op.input.cols));

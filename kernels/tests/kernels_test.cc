@@ -236,6 +236,10 @@ TEST_F(KernelTest, AmaxAndQuantize) {
           .output = ScaledOf(form, recipe, [&](const Layout& layout, int skew) {
             return mirror.Output(layout, skew);
           })};
+      if (recipe == Recipe::kPerLine || recipe == Recipe::kBlock2d) {
+        ASSERT_TRUE(QuantizeTakes(op));
+        Check(mirror, op);
+      }
       const Recipe grouping = recipe == Recipe::kNvfp4 ? Recipe::kPerTensor : recipe;
       if (!HasBlocks(grouping) || grouping == Recipe::kBlock2d) {
         const ScaleShape shape = ScaleShapeOf(grouping, op.output.lines(), op.output.depth());
@@ -246,6 +250,22 @@ TEST_F(KernelTest, AmaxAndQuantize) {
       Check(mirror, op);
     }
   });
+}
+
+TEST_F(KernelTest, QuantizesLinesOfAnyLengthThatABlockHolds) {
+  for (const int64_t cols : {1, 31, 1026, 4096, 20001, 32768, 32776}) {
+    for (const DataType type : {kF8E5M2, kI8}) {
+      Mirror mirror;
+      const ops::Quantize<Tensor> op = {
+          .input = mirror.Input(Layout::RowMajor(kF16, 5, cols), 0, -1000, 1000),
+          .output = {.elements = mirror.Output(Layout::RowMajor(type, 5, cols)),
+                     .recipe = Recipe::kPerLine,
+                     .scales = mirror.Output(Layout::RowMajor(kF32, 5, 1))}};
+      Store(op.input, 0, 4, cols - 1, -30000.0);
+      ASSERT_EQ(QuantizeTakes(op), cols <= 32768);
+      if (QuantizeTakes(op)) Check(mirror, op);
+    }
+  }
 }
 
 TEST_F(KernelTest, AddRmsNorm) {

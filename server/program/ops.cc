@@ -10,6 +10,11 @@ GemmWork WorkOf(const Operand& a, const Operand& b, DataType accumulator, double
           multiply_adds * (IsComplex(accumulator) ? 8 : 2)};
 }
 
+GemmWork WorkOf(const ops::Search<View>& search) {
+  return WorkOf({search.queries}, {search.table}, DataType::kF32,
+                static_cast<double>(search.queries.rows) * search.table.elements());
+}
+
 double MultiplyAdds(const View& d, int64_t k, int64_t tile) {
   return static_cast<double>(d.batch) * RoundUp(d.rows, tile) * RoundUp(d.cols, tile) * k;
 }
@@ -67,6 +72,7 @@ std::optional<GemmWork> GemmWorkOf(const Op& op, int64_t tile) {
   return std::visit(
       [tile](const auto& kind) -> std::optional<GemmWork> {
         if constexpr (requires { kind.work(tile); }) return kind.work(tile);
+        if constexpr (requires { WorkOf(kind); }) return WorkOf(kind);
         return std::nullopt;
       },
       op);

@@ -89,7 +89,7 @@ using Op =
                  ops::Quantize<View>, GroupedGemm, ops::GroupOffsets<View>, ops::Route<View>,
                  ops::GatherRows<View>, ops::Combine<View>, ops::Rearrange<View>, ops::Reduce<View>,
                  ops::RunningSum<View>, ops::Normalize<View>, ops::CheckIndices<View>,
-                 ops::Gather<View>, ops::Scatter<View>>;
+                 ops::Gather<View>, ops::Scatter<View>, ops::Search<View>>;
 
 // Lets `std::visit` choose among lambdas.
 template <typename... Fs>

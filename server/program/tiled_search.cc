@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <optional>
+#include <ranges>
 #include <span>
 #include <vector>
 
@@ -52,7 +53,6 @@ struct Chain {
   Product product;  // Turned to match the rest.
   std::vector<Elementwise> adjustments;
   TopK* search = nullptr;
-  std::vector<Range> tiles;
 };
 
 // How the steps of a program use its temporaries.
@@ -66,8 +66,8 @@ struct Uses {
   }
 };
 
-// The chain that starts at the first of `steps`, if there is one that is worth tiling.
-std::optional<Chain> ChainAt(std::span<const Step> steps, const Uses& uses, const Tiling& tiling) {
+// The chain that starts at the first of `steps`, if there is one.
+std::optional<Chain> ChainAt(std::span<const Step> steps, const Uses& uses) {
   const auto* gemm = std::get_if<Gemm>(&steps[0].op);
   if (gemm == nullptr || gemm->products.size() != 1) return std::nullopt;
   for (const Product& product : {gemm->products[0], gemm->products[0].Transposed()}) {
@@ -77,11 +77,7 @@ std::optional<Chain> ChainAt(std::span<const Step> steps, const Uses& uses, cons
     View last = product.results.d;
     for (size_t i = 1; uses.PassedOn(last); ++i) {
       chain.search = uses.searches[last.slot];
-      if (chain.search != nullptr && SameElements(last, chain.search->input)) {
-        chain.tiles = tiling.TilesOf(product);
-        if (chain.tiles.size() > 1) return chain;
-        break;
-      }
+      if (chain.search != nullptr && SameElements(last, chain.search->input)) return chain;
       const auto* next = i < steps.size() ? std::get_if<Elementwise>(&steps[i].op) : nullptr;
       if (next == nullptr || i > kMostAdjustments ||
           !(SameElements(last, next->x) || SameElements(last, next->y) ||
@@ -120,7 +116,8 @@ View AppendScores(const Chain& chain, Range cols, int origin, Dataflow& flow,
 }
 
 // Appends the tiles to `steps`, and points the search at the candidates that they leave.
-void AppendTiles(const Chain& chain, int origin, Dataflow& flow, std::vector<Step>& steps) {
+void AppendTiles(const Chain& chain, std::span<const Range> tiles, int origin, Dataflow& flow,
+                 std::vector<Step>& steps) {
   const Product& whole = chain.product;
   TopK& search = *chain.search;
   const int64_t k = search.k();
@@ -135,7 +132,7 @@ void AppendTiles(const Chain& chain, int origin, Dataflow& flow, std::vector<Ste
     View scores;
     View indices;
   };
-  const int64_t room = std::min(std::ssize(chain.tiles), kMostLists);
+  const int64_t room = std::min(std::ssize(tiles), kMostLists);
   auto candidates = [&] {
     return Candidates{temporary(search.input.type, room * k), temporary(DataType::kI64, room * k)};
   };
@@ -147,7 +144,7 @@ void AppendTiles(const Chain& chain, int origin, Dataflow& flow, std::vector<Ste
     steps.push_back({op, origin});
   };
 
-  for (const Range cols : chain.tiles) {
+  for (const Range cols : tiles) {
     if (lists == room) {
       const Candidates full = std::exchange(all, candidates());
       lists = 0;
@@ -159,21 +156,27 @@ void AppendTiles(const Chain& chain, int origin, Dataflow& flow, std::vector<Ste
   search.labels = Slice(all.indices, rows, {0, lists * k});
 }
 
+// A search writes its results while it still reads, so it cannot take over these reads.
+bool MayOverwrite(const TopK& search, std::initializer_list<View> reads,
+                  std::span<const Slot> slots) {
+  for (const View& read : reads) {
+    for (const View& written : {search.scores, search.indices}) {
+      const int buffer = slots[written.slot].buffer;
+      if (read &&
+          (buffer == Slot::kNone ? read.slot == written.slot : slots[read.slot].buffer == buffer))
+        return true;
+    }
+  }
+  return false;
+}
+
 // Makes `step`, whose result only `search` reads, part of it if it can be.
 bool Absorb(TopK& search, const Elementwise& step, std::span<const Slot> slots) {
   const DataType type = search.input.type;
   if ((type != DataType::kF32 && type != DataType::kF64) || step.accumulator != type ||
       step.x.type != type || !step.y || !SameElements(step.output, search.input) || search.scale)
     return false;
-  // The search writes its results while it still reads.
-  for (const View& read : {step.x, step.y, step.condition}) {
-    for (const View& written : {search.scores, search.indices}) {
-      const int buffer = slots[written.slot].buffer;
-      if (read &&
-          (buffer == Slot::kNone ? read.slot == written.slot : slots[read.slot].buffer == buffer))
-        return false;
-    }
-  }
+  if (MayOverwrite(search, {step.x, step.y, step.condition}, slots)) return false;
   if (step.function == Function::kMultiply) {
     search.scale = step.y;
   } else if (step.function == Function::kWhere && !search.mask && step.y.col_stride == 0) {
@@ -184,6 +187,29 @@ bool Absorb(TopK& search, const Elementwise& step, std::span<const Slot> slots) 
   }
   search.input = step.x;
   return true;
+}
+
+// The whole chain as one step, if it is no more than that. `next` is the step after its
+// adjustments.
+std::optional<ops::Search<View>> AsSearch(const Chain& chain, const Op& next,
+                                          std::span<const Slot> slots) {
+  const auto& [a, b, results, conjugate_a, conjugate_b] = chain.product;
+  const ops::Arithmetic<View>& arithmetic = chain.arithmetic;
+  auto plain = [](const Operand& m) { return m.elements && !m.quantized() && !m.multiplier; };
+  if (std::get_if<TopK>(&next) != chain.search || !plain(a) || !plain(b) || results.c ||
+      results.d.batch > 1 || results.d.type != DataType::kF32 ||
+      arithmetic.accumulator != DataType::kF32 || arithmetic.alpha.matrix ||
+      arithmetic.activation != Activation::kNone)
+    return std::nullopt;
+  TopK search = *chain.search;
+  for (const Elementwise& step : chain.adjustments | std::views::reverse) {
+    if (!Absorb(search, step, slots)) return std::nullopt;
+  }
+  if (!SameElements(search.input, results.d) || search.first_index != 0 ||
+      MayOverwrite(search, {a.elements, b.elements, results.bias}, slots))
+    return std::nullopt;
+  return {{arithmetic.alpha.real, a.elements, b.elements, results.bias, search.scale, search.mask,
+           search.hidden, search.scores, search.indices}};
 }
 
 Uses UsesIn(Dataflow& flow) {
@@ -216,7 +242,8 @@ void AbsorbAdjustments(Dataflow& flow) {
 
 }  // namespace
 
-void TileSearches(Dataflow& flow, SearchTile tile) {
+void TileSearches(Dataflow& flow, SearchTile tile,
+                  absl::FunctionRef<bool(const ops::Search<View>&)> fuses) {
   auto is_search = [](const Step& step) { return std::holds_alternative<TopK>(step.op); };
   const int64_t searches = std::ranges::count_if(flow.steps, is_search);
   if (searches == 0) return;
@@ -225,12 +252,20 @@ void TileSearches(Dataflow& flow, SearchTile tile) {
 
   std::vector<Step> steps;
   for (size_t i = 0; i < flow.steps.size(); ++i) {
-    if (const auto chain = ChainAt(std::span(flow.steps).subspan(i), uses, tiling)) {
-      AppendTiles(*chain, flow.steps[i].origin, flow, steps);
-      i += chain->adjustments.size();
-    } else {
-      steps.push_back(std::move(flow.steps[i]));
+    if (const auto chain = ChainAt(std::span(flow.steps).subspan(i), uses)) {
+      const size_t next = i + 1 + chain->adjustments.size();
+      const auto search = AsSearch(*chain, flow.steps[next].op, flow.slots);
+      if (search && fuses(*search)) {
+        steps.push_back({*search, flow.steps[std::exchange(i, next)].origin});
+        continue;
+      }
+      if (const std::vector<Range> tiles = tiling.TilesOf(chain->product); tiles.size() > 1) {
+        AppendTiles(*chain, tiles, flow.steps[i].origin, flow, steps);
+        i = next - 1;
+        continue;
+      }
     }
+    steps.push_back(std::move(flow.steps[i]));
   }
   flow.steps = std::move(steps);
   AbsorbAdjustments(flow);

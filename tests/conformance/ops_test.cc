@@ -256,6 +256,46 @@ TEST_P(TopKTest, SearchesAProductOfSeveralTiles) {
   }
 }
 
+TEST_P(TopKTest, SearchesAScaledAndMaskedProductOf16BitRows) {
+  constexpr int64_t kQueries = 200;
+  constexpr int64_t kDistinctQueries = 7;
+  constexpr int64_t kEntries = 50'001;
+  const auto draw = [&](Type type, Shape shape) {
+    return Random(type, shape, Values::kSmallIntegers, rng_);
+  };
+  const Dense queries = draw(kF16, {kDistinctQueries, 24});
+  const Dense rows = draw(kF16, {kEntries, 24});
+  const Dense gains = draw(kF32, {1, kEntries});
+  const Dense allowed = draw(kBool, {1, kEntries});
+  const Dense table = Exact(kF16, {24, kEntries}, [&](At at) { return rows[{0, at.j, at.i}]; });
+  const Dense product = Multiply({.a = queries, .b = table, .result = kF32}).values;
+  const Dense scores = Exact(kF32, product.shape, [&](At at) {
+    return allowed[at] != Number(0) ? Number(2) * product[at] * gains[at] : Number(-kInf);
+  });
+
+  v1::ExecuteRequest request;
+  *request.add_ops() = MakeOp(
+      "gemm {alpha {real: 2} transpose_b: TRANSPOSE_TRANSPOSE "
+      "output {type: DATA_TYPE_F32 name: 'product'}}",
+      {{"a",
+        Put(server(), Exact(kF16, {kQueries, 24},
+                            [&](At at) { return queries[{0, at.i % kDistinctQueries, at.j}]; }))},
+       {"b", Put(server(), rows, kResident)}});
+  *request.add_ops() = MakeOp(
+      "elementwise {function: FUNCTION_MULTIPLY x {value: 'product'} output {name: 'scaled'}}",
+      {{"y", Put(server(), gains, kResident)}});
+  *request.add_ops() = MakeOp(
+      "elementwise {function: FUNCTION_WHERE x {value: 'scaled'} y {rows: 1 cols: 1 values: -inf} "
+      "output {name: 'scores'}}",
+      {{"condition", Put(server(), allowed)}});
+  *request.add_ops() = Parse<v1::Op>("top_k {input {value: 'scores'} k: 40}");
+  const v1::ExecuteResponse reply = server().Call(request);
+  ExpectTop(reply.results().at(3).top_k(), scores, kQueries, 40);
+  if (server().Call(v1::GetServerInfoRequest()).compute_capability() == "9.0") {
+    EXPECT_EQ(reply.stats().kernel(), "search");
+  }
+}
+
 TEST_P(TopKTest, SearchesATiledProductThroughElementwiseSteps) {
   constexpr int64_t kQueries = 350;
   constexpr int64_t kDistinctQueries = 7;

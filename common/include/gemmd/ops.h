@@ -9,4 +9,5 @@
 #include "gemmd/ops/product.h"
 #include "gemmd/ops/quantize.h"
 #include "gemmd/ops/reduce.h"
+#include "gemmd/ops/search.h"
 #include "gemmd/ops/top_k.h"

@@ -21,6 +21,7 @@ void Run(ops::Convert<Tensor> op);
 void Run(const ops::Elementwise<Tensor>& op);
 void Run(const ops::AddRmsNorm<Tensor>& op);
 void Run(const ops::TopK<Tensor>& op);
+void Run(const ops::Search<Tensor>& op);
 void Run(const ops::Rearrange<Tensor>& op);
 
 // row_ops.cc

@@ -79,6 +79,19 @@ void Run(const ops::TopK<Tensor>& op) {
   WithScoreType(op.input.type, [&]<typename Acc>() { SelectTop<Acc>(op); });
 }
 
+void Run(const ops::Search<Tensor>& op) {
+  std::vector<float> all(op.queries.rows * op.table.cols);
+  const Tensor scores = {Layout::RowMajor(DataType::kF32, op.queries.rows, op.table.cols),
+                         all.data()};
+  Multiply({.alpha = {op.alpha}}, {{op.queries}, {op.table}, {.bias = op.bias, .d = scores}});
+  Run(ops::TopK<Tensor>{.input = scores,
+                        .scores = op.scores,
+                        .indices = op.indices,
+                        .scale = op.scale,
+                        .mask = op.mask,
+                        .hidden = op.hidden});
+}
+
 void Run(const ops::Rearrange<Tensor>& op) {
   WithRawType(op.matrix.type, [&]<typename Raw>() {
     ForEachIndex(op.Walked(), [&](int64_t b, int64_t i, int64_t j) { op.Move<Raw>(b, i, j); });

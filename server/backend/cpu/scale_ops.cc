@@ -93,7 +93,8 @@ void Run(ops::Quantize<Tensor> op) {
   const ScaleShape real = ScaleShapeOf(recipe, op.input.rows, op.input.cols);
   ForEachIndex(output.scales, [&](int64_t b, int64_t line, int64_t block) {
     if (line >= real.lines || block >= real.blocks) return StoreScale(output, b, line, block, 0);
-    const float amax = HasWideBlocks(recipe) ? 0 : AmaxUnder(op.input, recipe, b, line, block);
+    const bool needed = !HasWideBlocks(recipe) || FindsWideAmax(op);
+    const float amax = needed ? AmaxUnder(op.input, recipe, b, line, block) : 0;
     const BlockScale scale = ChooseScale(op, b, line, block, amax);
     StoreScale(output, b, line, block, scale.stored);
     ForEachUnder(op.input, recipe, line, block, [&](int64_t i, int64_t j) {

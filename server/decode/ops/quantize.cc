@@ -68,11 +68,10 @@ bool RoundsScales(Recipe recipe) {
   return recipe == Recipe::kBlock1d || recipe == Recipe::kBlock2d;
 }
 
-View AddAmax(Dataflow& flow, Recipe recipe, const View& lines_by_depth, std::vector<Op>& ops) {
-  const ScaleShape shape = ScaleShapeOf(recipe, lines_by_depth.rows, lines_by_depth.cols);
-  const View amax = flow.AddTemporary(
-      Layout::RowMajor(DataType::kF32, shape.lines, shape.blocks, lines_by_depth.batch));
-  if (!amax.empty()) ops.emplace_back(ops::Amax<View>{recipe, lines_by_depth, amax});
+// Of each member of the batch.
+View AddAmax(Dataflow& flow, const View& input, std::vector<Op>& ops) {
+  const View amax = flow.AddTemporary(Layout::RowMajor(DataType::kF32, 1, 1, input.batch));
+  if (!amax.empty()) ops.emplace_back(ops::Amax<View>{Recipe::kPerTensor, input, amax});
   return amax;
 }
 
@@ -103,18 +102,14 @@ absl::Status DecodeQuantization(Decoder& decoder, const View& input, const Quant
                    natural.columnwise ? "column-major" : "row-major");
   }
 
-  const Recipe grouping = recipe == Recipe::kNvfp4 ? Recipe::kPerTensor : recipe;
-  if (!op.given && (!HasBlocks(grouping) || grouping == Recipe::kBlock2d)) {
-    op.amax = AddAmax(decoder.flow(), grouping, LikeData(input, natural.columnwise), ops);
-  }
+  if (!op.given && (recipe == Recipe::kPerTensor || recipe == Recipe::kNvfp4))
+    op.amax = AddAmax(decoder.flow(), input, ops);
   if (wanted.amax) {
     const Field field = wanted.field / "amax";
     ABSL_ASSIGN_OR_RETURN(const DataType type, decoder.TypeOf(*wanted.amax, field, DataType::kF32));
     if (type != DataType::kF32)
       return Invalid(field / "type", "is ", NameOf(type), "; it must be f32");
-    const View amax = op.amax && grouping == Recipe::kPerTensor
-                          ? op.amax
-                          : AddAmax(decoder.flow(), Recipe::kPerTensor, input, ops);
+    const View amax = op.amax ? op.amax : AddAmax(decoder.flow(), input, ops);
     ABSL_ASSIGN_OR_RETURN(const View copy,
                           decoder.Write(*wanted.amax, field, Layout(amax), *wanted.amax_reply));
     if (input.batch > 0) ops.emplace_back(ops::Convert<View>{{amax}, copy});
@@ -138,7 +133,7 @@ Operand QuantizeRowsLike(Decoder& decoder, const Operand& like, const View& rows
   op.output = {.elements = temporary(like.elements.type, rows.cols), .recipe = like.recipe};
   op.output.scales =
       temporary(like.scales.type, ScaleShapeOf(like.recipe, rows.rows, rows.cols).blocks);
-  if (!HasBlocks(like.recipe)) op.amax = AddAmax(decoder.flow(), like.recipe, op.input, ops);
+  if (like.recipe == Recipe::kPerTensor) op.amax = AddAmax(decoder.flow(), op.input, ops);
   ops.emplace_back(op);
   for (Op& step : ops) decoder.Emit(std::move(step));
   return op.output;

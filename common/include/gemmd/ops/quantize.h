@@ -29,7 +29,8 @@ struct Amax {
 // must be contiguous along their lines.
 //
 // Per-tensor, per-line and 128 x 128 scales, and NVFP4's multiplier, come from `amax` (the result
-// of Amax; per tensor for NVFP4) or are the `given` ones.
+// of Amax; per tensor for NVFP4) or are the `given` ones. With neither, the op itself finds the
+// amax of each line or 128 x 128 block.
 template <typename M>
 struct Quantize {
   M input;

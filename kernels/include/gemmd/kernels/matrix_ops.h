@@ -21,4 +21,8 @@ cudaError_t Launch(const ops::CheckIndices<Tensor>& op, cudaStream_t stream);
 cudaError_t Launch(const ops::Gather<Tensor>& op, cudaStream_t stream);
 cudaError_t Launch(const ops::Scatter<Tensor>& op, cudaStream_t stream);
 
+// False if it leaves its amax to the kernel, and the kernel would have to read the input twice. The
+// caller then runs Amax first.
+bool QuantizeTakes(const ops::Quantize<Tensor>& op);
+
 }  // namespace gemmd::kernels

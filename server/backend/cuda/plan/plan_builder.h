@@ -152,6 +152,10 @@ void PlanRows(PlanBuilder& plan, ops::TopK<View> op);
 void PlanRows(PlanBuilder& plan, ops::Reduce<View> op);
 void PlanRows(PlanBuilder& plan, ops::RunningSum<View> op);
 void PlanRows(PlanBuilder& plan, ops::Scatter<View> op);
+void PlanRows(PlanBuilder& plan, ops::Quantize<View> op);
+void PlanRows(PlanBuilder& plan, const ops::Search<View>& op);
+// Whether it is better as one step than as a product and a TopK.
+bool SuitsSearch(const GpuTraits& gpu, const ops::Search<View>& op);
 
 // Each family of kernels has a function that plans a product, or declines and changes nothing.
 

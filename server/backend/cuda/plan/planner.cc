@@ -1,6 +1,7 @@
 #include "server/backend/cuda/plan/planner.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "server/backend/cuda/plan/plan_builder.h"
 #include "server/program/tiled_search.h"
@@ -51,7 +52,7 @@ Operand InAlignedRows(PlanBuilder& plan, Operand operand, DataType type) {
 
 absl::StatusOr<std::vector<Launch>> Plan(Dataflow& flow, const GpuTraits& gpu, LtOracle& oracle,
                                          Interrupt interrupt) {
-  TileSearches(flow, kSearchTile);
+  TileSearches(flow, kSearchTile, std::bind_front(SuitsSearch, gpu));
   int64_t parts = 0;
   for (const Step& step : flow.steps) {
     const auto* grouped = std::get_if<GroupedGemm>(&step.op);
@@ -71,6 +72,7 @@ std::string_view FamilyOf(const Op& op, const Launch& launch) {
   using enum Launch::Kernel;
   switch (launch.kernel) {
     case kOurs:
+    case kSearch:
       break;
     case kCopy:
       return "copy";

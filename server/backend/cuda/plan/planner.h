@@ -31,6 +31,7 @@ struct Launch {
     kSplit,          // A Gemm of one product.
     kGrouped,        // A GroupedGemm.
     kWeights,        // A Gemm of one product, or a GroupedGemm.
+    kSearch,         // A Search.
   };
 
   // For kCopy.

@@ -259,6 +259,58 @@ TEST(PlannerTest, ReducesAFewLongRowsInSegments) {
   EXPECT_EQ(launches(Layout::ColumnMajor(kF32, 4096, 4096)), 2);
 }
 
+std::string FamiliesOf(Dataflow flow, const GpuTraits& gpu = kHopper) {
+  PickyOracle oracle;
+  const std::vector<Launch> launches = Plan(flow, gpu, oracle).value();
+  std::vector<std::string_view> names(launches.size());
+  for (size_t i = 0; i < names.size(); ++i) names[i] = FamilyOf(flow.steps[i].op, launches[i]);
+  return absl::StrJoin(names, " ");
+}
+
+TEST(PlannerTest, SelectsInsideTheProductOfManyQueries) {
+  const auto search = [](DataType type, int64_t queries, Function adjustment) {
+    constexpr int64_t kRows = 1 << 20;
+    Dataflow flow;
+    const auto matrix = [&](DataType of, int64_t cols) {
+      return flow.AddTemporary(Layout::RowMajor(of, queries, cols));
+    };
+    const View product = matrix(kF32, kRows), scores = matrix(kF32, kRows);
+    const View terms =
+        Broadcast(flow.AddTemporary(Layout::RowMajor(kF32, 1, kRows)), 1, queries, kRows);
+    const Operand table = Transposed(Lines(flow, type, Recipe::kNone, kRows, 128));
+    flow.steps.push_back({Gemm{{}, {{{matrix(type, 128)}, table, {.d = product}}}}});
+    flow.steps.push_back({ops::Elementwise<View>{adjustment, kF32, product, terms, scores}});
+    flow.steps.push_back(
+        {ops::TopK<View>{.input = scores, .scores = matrix(kF32, 9), .indices = matrix(kI64, 9)}});
+    return flow;
+  };
+  EXPECT_EQ(FamiliesOf(search(kBF16, 100, Function::kMultiply)), "search");
+  // Its first results would replace queries that it has yet to read.
+  Dataflow in_place = search(kBF16, 100, Function::kMultiply);
+  in_place.slots[std::get<Gemm>(in_place.steps[0].op).products[0].a.elements.slot].buffer = 0;
+  in_place.slots[std::get<ops::TopK<View>>(in_place.steps[2].op).scores.slot].buffer = 0;
+  EXPECT_EQ(FamiliesOf(in_place), "cublaslt top_k top_k");
+  EXPECT_EQ(FamiliesOf(search(kF16, 5000, Function::kMultiply)), "search");
+  EXPECT_EQ(FamiliesOf(search(kBF16, 1, Function::kMultiply)), "cublaslt top_k top_k");
+  EXPECT_EQ(FamiliesOf(search(kF32, 100, Function::kMultiply)), "cublaslt top_k top_k");
+  EXPECT_EQ(FamiliesOf(search(kBF16, 100, Function::kMultiply), kAmpere), "cublaslt top_k top_k");
+  EXPECT_EQ(FamiliesOf(search(kBF16, 100, Function::kDivide)), "cublaslt elementwise top_k top_k");
+}
+
+TEST(PlannerTest, ReadsAQuantizersInputTwiceOnlyIfABlockCannotHoldIt) {
+  const auto plan = [](Recipe recipe, const Layout& input) {
+    Dataflow flow;
+    flow.steps.push_back(
+        {ops::Quantize<View>{.input = flow.AddTemporary(input),
+                             .output = Lines(flow, kF8E4M3, recipe, input.rows, input.cols)}});
+    return FamiliesOf(flow);
+  };
+  EXPECT_EQ(plan(Recipe::kPerLine, Layout::RowMajor(kBF16, 99, 4097)), "quantize");
+  EXPECT_EQ(plan(Recipe::kBlock2d, Layout::RowMajor(kF32, 99, 50'000)), "quantize");
+  EXPECT_EQ(plan(Recipe::kPerLine, Layout::RowMajor(kF32, 99, 50'000)), "amax quantize");
+  EXPECT_EQ(plan(Recipe::kBlock2d, Layout::ColumnMajor(kF32, 99, 4097)), "amax quantize");
+}
+
 TEST(LibraryDefectsTest, ApplyByGpuVersionAndAlgorithm) {
   const auto strikes = [](int capability, int version, int64_t k, LtAlgorithmTraits algorithm) {
     const LtShape::Matrix f16 = {static_cast<int64_t>(kF16), k, 0, 256};

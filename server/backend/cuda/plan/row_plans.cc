@@ -1,7 +1,9 @@
 // A row is the work of one thread block at most, so a few long rows are first worked on in
-// segments, until the GPU is busy.
+// segments, until the GPU is busy. Other ops on rows need a pass or memory of their own.
 #include <algorithm>
 
+#include "gemmd/kernels/matrix_ops.h"
+#include "gemmd/kernels/search.h"
 #include "server/backend/cuda/plan/plan_builder.h"
 
 namespace gemmd::server {
@@ -14,6 +16,13 @@ struct Sharing {
 };
 constexpr Sharing kBlockEach = {16384, 4};
 constexpr Sharing kThreadEach = {64, 1024};
+
+// On less, writing and reading all scores takes less time than the stages of a Search do.
+constexpr int64_t kLeastSearchRows = 1 << 15;
+constexpr double kLeastSearchScores = 1 << 21;
+// More would keep the GPU for over a tenth of a second, while tiles can be cancelled.
+constexpr double kMostSearchScores = 0x1p36;
+constexpr double kMostSearchWork = 35e12;
 
 int64_t SegmentsFor(const PlanBuilder& plan, const View& input, Sharing sharing) {
   return std::min(
@@ -82,6 +91,29 @@ void PlanRows(PlanBuilder& plan, ops::Scatter<View> op) {
     if (op.winners.cols == 1) op.winners.col_stride = 0;
   }
   plan.Emit(op);
+}
+
+void PlanRows(PlanBuilder& plan, ops::Quantize<View> op) {
+  if (!kernels::QuantizeTakes(op.Map(Unplaced))) {
+    const View lines = op.output.columnwise ? Transposed(op.input) : op.input;
+    const ScaleShape shape = ScaleShapeOf(op.output.recipe, lines.rows, lines.cols);
+    op.amax =
+        plan.Temporary(Layout::RowMajor(DataType::kF32, shape.lines, shape.blocks, lines.batch));
+    if (!op.amax.empty()) plan.Emit(ops::Amax<View>{op.output.recipe, lines, op.amax});
+  }
+  plan.Emit(op);
+}
+
+void PlanRows(PlanBuilder& plan, const ops::Search<View>& op) {
+  plan.Emit(op, {.kernel = Launch::Kernel::kSearch,
+                 .workspace_bytes = kernels::SearchWorkspaceBytes(op.Map(Unplaced))});
+}
+
+bool SuitsSearch(const GpuTraits& gpu, const ops::Search<View>& op) {
+  const double scores = static_cast<double>(op.queries.rows) * op.table.cols;
+  return gpu.capability == 90 && op.table.cols >= kLeastSearchRows &&
+         scores >= kLeastSearchScores && scores <= kMostSearchScores &&
+         scores * op.table.rows <= kMostSearchWork && kernels::SearchTakes(op.Map(Unplaced));
 }
 
 }  // namespace gemmd::server

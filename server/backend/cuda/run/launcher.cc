@@ -10,6 +10,7 @@
 #include "gemmd/kernels/mixed_gemm.h"
 #include "gemmd/kernels/rearrange.h"
 #include "gemmd/kernels/routing.h"
+#include "gemmd/kernels/search.h"
 #include "gemmd/kernels/split_gemm.h"
 #include "gemmd/kernels/swizzle.h"
 #include "gemmd/kernels/weights_gemm.h"
@@ -72,6 +73,9 @@ absl::Status Launcher::Enqueue(const Op& op, const Launch& launch) {
       Overloaded{[&](const Gemm& gemm) { return EnqueueGemm(gemm, launch); },
                  [&](const MoveScales& list) { return EnqueueMoves(list); },
                  [&](const GroupedGemm& gemm) { return EnqueueGrouped(gemm, launch); },
+                 [&](const ops::Search<View>& search) {
+                   return Launched(kernels::Search(search.Map(placement_), workspace_, stream_));
+                 },
                  [&](const auto& other) {
                    return Launched(kernels::Launch(other.Map(placement_), stream_));
                  }},
