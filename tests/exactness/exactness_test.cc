@@ -225,7 +225,8 @@ class ExactnessTest : public testing::Test {
     std::cout << all.shapes << " shapes and " << all.plans << " plans in " << absl::Now() - start
               << " with " << gpu().info.blas_library << ", " << all.wrong.size()
               << " wrong: " << absl::StrJoin(all.plans_by_kernel, ", ", absl::PairFormatter(" "))
-              << "\n";
+              << "\n"
+              << std::flush;  // A later sweep may be cut off.
     return all;
   }
 
