@@ -174,7 +174,7 @@ TEST_F(KernelTest, GeluKeepsItsDigitsFarIntoTheTail) {
   const Layout layout = Layout::RowMajor(kF32, 1, kCount);
   const ops::Elementwise<Tensor> op = {
       Function::kGeluErf, kF64, mirror.Input(layout), {}, mirror.Output(layout)};
-  for (int64_t j = 0; j < kCount; ++j) FloatAt(op.x, 0, 0, j) = (j - kCount / 2) / 256.01F;
+  for (int64_t j = 0; j < kCount; ++j) FloatAt(op.x, 0, 0, j) = (j - kCount / 2.0F) / 256.01F;
   Store(op.x, 0, 0, 0, double{INFINITY});
   Store(op.x, 0, 0, 1, double{NAN});
   Store(op.x, 0, 0, 2, -3e38);
