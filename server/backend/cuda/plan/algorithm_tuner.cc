@@ -7,8 +7,10 @@
 namespace gemmd::server {
 namespace {
 
-// A smaller gain may be noise.
-constexpr double kWorthChanging = 0.985;
+// Times this close are a tie, which the library's order decides. A GPU at its power limit lowers
+// its clock until single launches of most algorithms take equally long, yet over seconds those that
+// the library puts first draw less power, and so run up to 5% faster.
+constexpr double kTie = 1.015;
 
 int QuietUsesOf(const LtShape& shape) {
   return AlgorithmTuner::QuietUses(static_cast<double>(shape.batch) * shape.m * shape.n * shape.k);
@@ -58,10 +60,10 @@ void AlgorithmTuner::Report(const LtShape& shape, size_t trial, double seconds) 
   Record& record = found->second;
   std::vector<double>& times = record.least_seconds;
   times[trial] = std::min(times[trial], seconds);
-  if (++record.reports < kRounds * times.size()) return;
-  const auto fastest = std::ranges::min_element(times);
-  if (std::isfinite(times[0]) && *fastest < kWorthChanging * times[0])
-    record.chosen = fastest - times.begin();
+  if (++record.reports < kRounds * times.size() || !std::isfinite(times[0])) return;
+  const double enough = kTie * std::ranges::min(times);
+  record.chosen =
+      std::ranges::find_if(times, [&](double time) { return time <= enough; }) - times.begin();
 }
 
 AlgorithmTuner::Standing AlgorithmTuner::Peek(const LtShape& shape, const LtAlgorithm& usual) {

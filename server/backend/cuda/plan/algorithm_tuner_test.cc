@@ -51,6 +51,11 @@ TEST(AlgorithmTunerTest, KeepsTheUsualOneUnlessAnotherIsClearlyFaster) {
   EXPECT_EQ(Settle({}), 0);
 }
 
+TEST(AlgorithmTunerTest, TheLibrarysOrderDecidesATie) {
+  // Microseconds on an H200 at its power limit. Over seconds, 1 is 4% faster than 6.
+  EXPECT_EQ(Settle({1446, 1406, 1414, 1421, 1444, 1534, 1397, 1405}), 1);
+}
+
 TEST(AlgorithmTunerTest, NeverUsesAnAlgorithmThatDisagrees) {
   EXPECT_EQ(Settle({1, 0.1, 0.9}, /*wrong=*/1), 2);
 }
