@@ -6,6 +6,9 @@
 // Edges:  lines beyond a tile are not loaded, and what is computed from them is not stored. Beyond
 //         k there are zeros.
 #include <algorithm>
+#include <array>
+#include <bit>
+#include <cstring>
 #include <numeric>
 
 #include <cuda_pipeline_primitives.h>
@@ -226,22 +229,33 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   }
 }
 
-// The lines of each tile, when `lines` are cut evenly into as few tiles as can be.
-int64_t EvenCut(int64_t lines) { return RoundUp(CeilDiv(lines, CeilDiv(lines, kTile)), 16); }
+// A product, cut evenly into as few tiles as can be.
+struct Cutting {
+  explicit Cutting(const ops::Product<Tensor>& product)
+      : corner(CornerOf(product)), m(product.m()), n(product.n()) {}
 
-void AppendTiles(const ops::Product<Tensor>& product, WorkList& list) {
-  const Tile corner = CornerOf(product);
-  const int64_t m = product.m(), n = product.n();
-  const int64_t down = EvenCut(m), across = EvenCut(n);
-  for (int64_t i = 0; i < m; i += down) {
-    for (int64_t j = 0; j < n; j += across) {
-      const Tile tile = corner.Part(i, std::min(down, m - i), j, std::min(across, n - j));
-      const auto bytes = std::as_bytes(std::span(&tile, 1));
-      list.table.insert(list.table.end(), bytes.begin(), bytes.end());
-      ++list.blocks;
-    }
+  static int EvenCut(int lines) {
+    const int parts = (lines + kTile - 1) / kTile;
+    return RoundUp((lines + parts - 1) / parts, 16);
   }
-}
+  int tiles() const { return CeilDiv(m, kTile) * CeilDiv(n, kTile); }
+  // From 0 for the longest, in steps of at most 3%: the exponent and five bits of a float.
+  int rank() const {
+    // About a tile's time: its loads, and as much again for each slab whatever its width.
+    const float time =
+        static_cast<float>(corner.k + 32) * static_cast<float>(down + across + kTile);
+    return (std::bit_cast<int>(kLongest) - std::bit_cast<int>(time)) >> 18;
+  }
+
+  // Times lie between 2^12 and 2^31.
+  static constexpr float kLongest = 0x1p31;
+  static constexpr int kRanks = (31 - 12) * 32;
+  static_assert((kMostStride + 32) * 3 * kTile < int64_t{1} << 31);
+
+  Tile corner;
+  int m, n;
+  int down = EvenCut(m), across = EvenCut(n);
+};
 
 }  // namespace
 
@@ -258,18 +272,29 @@ bool MixedGemmTakes(const ops::Arithmetic<Tensor>& arithmetic,
 }
 
 WorkList PackMixedGemm(std::span<const ops::Product<Tensor>> products) {
-  std::vector<std::pair<int64_t, const ops::Product<Tensor>*>> by_size;
-  by_size.reserve(products.size());
+  // This can take longer than the kernel, so it reads each product once and sorts by counting.
+  std::vector<Cutting> cuttings;
+  cuttings.reserve(products.size());
+  std::array<int64_t, Cutting::kRanks + 1> next = {};  // The place of each rank's next tile.
   for (const auto& product : products) {
-    // About a tile's time: its loads, and as much again for each slab whatever its width.
-    const int64_t lines = EvenCut(product.m()) + EvenCut(product.n());
-    by_size.emplace_back(-(product.k() + 32) * (lines + kTile), &product);
+    const Cutting& cutting = HasPlainRows(product.results.d)
+                                 ? cuttings.emplace_back(product)
+                                 : cuttings.emplace_back(product.Transposed());
+    next[cutting.rank() + 1] += cutting.tiles();
   }
-  std::ranges::sort(by_size);
-  WorkList list = {.entries = std::ssize(products)};
-  list.table.reserve(4 * sizeof(Tile) * products.size());
-  for (const auto& [size, product] : by_size)
-    AppendTiles(HasPlainRows(product->results.d) ? *product : product->Transposed(), list);
+  std::partial_sum(next.begin(), next.end(), next.begin());
+  WorkList list = {std::vector<std::byte>(next.back() * sizeof(Tile)), std::ssize(products),
+                   next.back()};
+  for (const Cutting& cutting : cuttings) {
+    const auto& [corner, m, n, down, across] = cutting;
+    int64_t& place = next[cutting.rank()];
+    for (int i = 0; i < m; i += down) {
+      for (int j = 0; j < n; j += across) {
+        const Tile tile = corner.Part(i, std::min(down, m - i), j, std::min(across, n - j));
+        std::memcpy(&list.table[place++ * sizeof(Tile)], &tile, sizeof(Tile));
+      }
+    }
+  }
   return list;
 }
 
