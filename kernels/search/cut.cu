@@ -1,6 +1,5 @@
 // Work: a block owns a query's list. Entries lie there in no order, but no two candidates are
-// equal,
-//       so the result does not depend on timing.
+//       equal, so the result does not depend on timing.
 #include "kernels/search/candidates.cuh"
 #include "kernels/search/stage.cuh"
 
@@ -73,9 +72,9 @@ __global__ void __launch_bounds__(kThreads, 4) CutKernel(const __grid_constant__
   for (int place = threadIdx.x; place < kept.count(); place += kThreads)
     entries[place] = entry_at(place);
   if (threadIdx.x != 0) return;
-  const uint32_t key = std::max(static_cast<uint32_t>(bar >> 32) + 1, SortKey(-INFINITY));
-  const float least = ValueOfKey<float>(key);
-  list = {least, op.mask && Load<float>(op.hidden, 0, query, 0) >= least, kept.count()};
+  const float hidden = op.mask ? Load<float>(op.hidden, 0, query, 0) : NAN;
+  list = {{static_cast<uint32_t>(bar >> 32), ~static_cast<uint32_t>(bar), SortKey(hidden)},
+          kept.count()};
 }
 
 }  // namespace

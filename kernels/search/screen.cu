@@ -3,6 +3,7 @@
 // Memory: the queries are loaded once if they fit, and otherwise with each slab.
 // Scores: a thread has two queries. It notes which of its scores reach their bars, and only then
 //         asks for places in the lists, so it waits for memory once at most in a tile.
+#include "common/ops/selection.h"
 #include "common/tensor/elements.h"
 #include "kernels/device/grid.cuh"
 #include "kernels/gemm/hopper.cuh"
@@ -65,19 +66,25 @@ struct Work {
   }
 };
 
-// Calls `f(first column)` for each of the block's tiles.
+// Calls `f(first position, first column)` for each of the block's tiles.
 template <typename F>
 __device__ __forceinline__ void ForEachTile(const Stage& stage, F&& f) {
-  const uint32_t bands = stage.bands(), step = gridDim.x / bands * kTileCols;
+  const uint32_t bands = stage.bands(), step = gridDim.x / bands;
+  const uint32_t first = stage.begin / kTileCols + blockIdx.x / bands;
+  const uint32_t leap = uint64_t{step} * stage.stride % stage.spread;
+  uint32_t number = uint64_t{first} * stage.stride % stage.spread;
 #pragma unroll 1
-  for (uint32_t left = stage.begin + blockIdx.x / bands * kTileCols; left < stage.end; left += step)
-    f(left);
+  for (uint32_t tile = first; tile * kTileCols < stage.end; tile += step) {
+    const bool spread = tile >= kLeadingTiles && tile < stage.op.table.cols / kTileCols;
+    f(tile * kTileCols, (spread ? kLeadingTiles + number : tile) * kTileCols);
+    if ((number += leap) >= stage.spread) number -= stage.spread;
+  }
 }
 
 __device__ __forceinline__ void LoadSlabs(const Stage& stage, Shared& shared) {
   const Work work(stage);
   uint32_t number = 0;
-  ForEachTile(stage, [&](int left) {
+  ForEachTile(stage, [&](int /*position*/, int left) {
     const bool with_queries = number == 0 || !work.keeps_queries;
     for (int slab = 0; slab < work.slabs; ++slab, ++number) {
       const int s = number % kSlabs;
@@ -98,19 +105,17 @@ class Group {
       : stage_(stage),
         shared_(shared),
         group_(__shfl_sync(kAllLanes, threadIdx.x / kGroupThreads, 0)),
-        work_(stage) {}
-
-  __device__ __forceinline__ void Run(int left) {
-    const int query = work_.top + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
-    const Terms terms = Fetch(left);
-    float bars[2] = {};
-    uint32_t hidden_matters[2] = {};
+        work_(stage) {
 #pragma unroll
     for (int q = 0; q < 2; ++q) {
-      if (stage_.first() || query + 8 * q >= work_.queries_end) continue;
-      const List& list = stage_.lists[query + 8 * q];
-      bars[q] = list.bar, hidden_matters[q] = list.hidden_matters;
+      const int query = first_query() + 8 * q;
+      if (!stage.first() && query < work_.queries_end) bars_[q] = stage.lists[query].bar;
     }
+  }
+
+  __device__ __forceinline__ void Run(int position, int left) {
+    const int query = first_query();
+    const Terms terms = Fetch(left);
     Multiply();
     const Shared::Columns& columns = Share(terms, left);
     const uint32_t real = (query < work_.queries_end ? OfQuery(0) : 0) |
@@ -118,20 +123,31 @@ class Group {
     if (real == 0) return;
 
     const uint32_t all = stage_.first() ? ~0U : 0;
-    const uint32_t hidden =
-        all | (hidden_matters[0] ? OfQuery(0) : 0) | (hidden_matters[1] ? OfQuery(1) : 0);
+    uint32_t hidden = all;
+    float least[2];
+#pragma unroll
+    for (int q = 0; q < 2; ++q) {
+      const bool loses_ties = static_cast<uint32_t>(left) >= bars_[q].column;
+      const uint32_t key = max(bars_[q].key + loses_ties, SortKey(-INFINITY));
+      least[q] = ValueOfKey<float>(key);
+      if (bars_[q].hidden_key >= key) hidden |= OfQuery(q);
+    }
     uint32_t hits[kWords], allowed[kWords];
 #pragma unroll
     for (int w = 0; w < kWords; ++w) {
       const uint4 ballots = columns.ballots[w];
       allowed[w] = BitsOfSums(ballots.x, ballots.y);
-      hits[w] = ((Score(w, columns, bars) | all) & allowed[w] | hidden & ~allowed[w]) & real &
+      hits[w] = ((Score(w, columns, least) | all) & allowed[w] | hidden & ~allowed[w]) & real &
                 BitsOfSums(ballots.z, ballots.w);
     }
-    if ((hits[0] | hits[1] | hits[2] | hits[3]) != 0) Append(query, left, hits, allowed);
+    if ((hits[0] | hits[1] | hits[2] | hits[3]) != 0) Append(query, position, left, hits, allowed);
   }
 
  private:
+  __device__ int first_query() const {
+    return work_.top + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+  }
+  __device__ int cols() const { return stage_.op.table.cols; }
   __device__ static int FirstColumn(int left) { return left + threadIdx.x % kGroupThreads * 2; }
 
   __device__ static uint32_t BitsOfSums(uint32_t even, uint32_t odd) {
@@ -144,7 +160,7 @@ class Group {
     Terms terms;
 #pragma unroll
     for (int e = 0; e < 2; ++e) {
-      const int64_t j = min(FirstColumn(left) + e, stage_.end - 1);
+      const int64_t j = min(FirstColumn(left) + e, cols() - 1);
       terms.bias[e] = op.bias ? FloatAt(op.bias, 0, 0, j) : -0.0F;
       terms.scale[e] = op.scale ? FloatAt(op.scale, 0, 0, j) : 1;
       terms.mask[e] = op.mask ? LoadRaw<8>(op.mask.data, op.mask.Index(0, 0, j)) : 1;
@@ -158,8 +174,8 @@ class Group {
     columns.terms[thread] = {terms.bias[0], terms.bias[1], terms.scale[0], terms.scale[1]};
     const uint4 ballots = {__ballot_sync(kAllLanes, terms.mask[0]),
                            __ballot_sync(kAllLanes, terms.mask[1]),
-                           __ballot_sync(kAllLanes, FirstColumn(left) < stage_.end),
-                           __ballot_sync(kAllLanes, FirstColumn(left) + 1 < stage_.end)};
+                           __ballot_sync(kAllLanes, FirstColumn(left) < cols()),
+                           __ballot_sync(kAllLanes, FirstColumn(left) + 1 < cols())};
     if (thread % 32 == 0) columns.ballots[thread / 32] = ballots;
     NamedBarrier::sync(kGroupThreads, group_);
     return columns;
@@ -192,7 +208,7 @@ class Group {
 
   // Turns a word's sums into scores, and tells which reach their bars.
   __device__ __forceinline__ uint32_t Score(int word, const Shared::Columns& columns,
-                                            const float (&bars)[2]) {
+                                            const float (&least)[2]) {
     const auto alpha = static_cast<float>(stage_.op.alpha);
     uint32_t hits = 0;
 #pragma unroll
@@ -200,12 +216,13 @@ class Group {
       const int i = 32 * word + bit;
       const float4 terms = columns.terms[i / 4 * 4 + threadIdx.x % 4];
       sums_[i] = fmaf(alpha, sums_[i], i % 2 ? terms.y : terms.x) * (i % 2 ? terms.w : terms.z);
-      if (sums_[i] >= bars[i / 2 % 2]) hits |= 1U << bit;
+      if (sums_[i] >= least[i / 2 % 2]) hits |= 1U << bit;
     }
     return hits;
   }
 
-  __device__ __forceinline__ void Append(int query, int left, const uint32_t (&hits)[kWords],
+  __device__ __forceinline__ void Append(int query, int position, int left,
+                                         const uint32_t (&hits)[kWords],
                                          const uint32_t (&allowed)[kWords]) const {
     const uint32_t first_column = left + threadIdx.x % 4 * 2;
     int places[2] = {};
@@ -230,7 +247,9 @@ class Group {
         const int bit = __ffs(rest) - 1;
         const bool second = bit & 2;
         const uint32_t column = first_column + 64 * w + bit / 4 * 8 + bit % 2;
-        const int place = stage_.first() ? column : second ? places[1]++ : places[0]++;
+        const int place = stage_.first() ? column - left + position
+                          : second       ? places[1]++
+                                         : places[0]++;
         const float score = Pick<32>(sums_ + 32 * w, bit);
         const float instead = second ? hidden[1] : hidden[0];
         Entry* const entries = stage_.entries + (query + 8 * second) * stage_.room;
@@ -256,6 +275,7 @@ class Group {
   const Work work_;
   uint32_t number_ = 0;  // Of the next slab.
   int turn_ = 0;
+  Bar bars_[2] = {};
   float sums_[kSums] = {};
 };
 
@@ -276,8 +296,8 @@ __global__ void __launch_bounds__(kThreads, 1) ScreenKernel(const __grid_constan
     return;
   }
   Group<kType> group(stage, shared);
-  ForEachTile(stage, [&](int left) {
-    group.Run(left);
+  ForEachTile(stage, [&](int position, int left) {
+    group.Run(position, left);
     __syncwarp();
   });
 }

@@ -1,5 +1,7 @@
 // What the search kernels take, and how a table is divided into stages.
 #include <algorithm>
+#include <numbers>
+#include <numeric>
 
 #include "gemmd/kernels/search.h"
 #include "kernels/gemm/forms.h"
@@ -16,9 +18,17 @@ constexpr int64_t kMostQueries = 1024;
 constexpr int64_t kMostEntries = 1 << 26;
 
 constexpr int64_t kFirstStage = 2 * ops::kMaxTopK;
-// In a table of random order, a stage that is g times as long as all before it finds about g * k
-// scores for each query. So a small k can afford fewer and longer stages.
+// A stage that is g times as long as all before it finds about g * k scores for each query. So a
+// small k can afford fewer and longer stages.
 int64_t GrowthFor(int64_t k) { return std::clamp<int64_t>(512 / k, 8, 64); }
+
+// Its multiples reach each of `count` places once, and the golden ratio spaces the first few
+// evenly.
+uint32_t StrideFor(uint32_t count) {
+  auto stride = static_cast<uint32_t>(count / std::numbers::phi);
+  while (std::gcd(stride, count) != 1) ++stride;
+  return stride;
+}
 
 int64_t ListsOf(const ops::Search<Tensor>& op) { return std::min(op.queries.rows, kMostQueries); }
 
@@ -50,6 +60,8 @@ int64_t SearchWorkspaceBytes(const ops::Search<Tensor>& op) {
 cudaError_t Search(const ops::Search<Tensor>& op, void* workspace, cudaStream_t stream) {
   Stage stage = {.op = op, .lists = static_cast<List*>(workspace), .room = RoomOf(op)};
   stage.entries = reinterpret_cast<Entry*>(stage.lists + ListsOf(op));
+  stage.spread = std::max<int64_t>(op.table.cols / kTileCols - kLeadingTiles, 1);
+  stage.stride = StrideFor(stage.spread);
   if (const cudaError_t error = MapRows(Transposed(op.table), kTileCols, stage.table_map))
     return error;
   const int64_t growth = GrowthFor(op.k());

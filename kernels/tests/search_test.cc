@@ -69,7 +69,10 @@ TEST_F(HopperTest, SearchesTablesOfAnyOrder) {
   const auto rising = [](int64_t j) { return 1000.0 * j / 16; };
   const auto late = [](int64_t j) { return j % 9973 == 0 ? -INFINITY : j < 139'990 ? NAN : 5.0; };
   const auto endless = [](int64_t j) { return j % 3 == 0 ? INFINITY : 0.0; };
-  for (double (*bias)(int64_t) : {+rising, +late, +endless}) {
+  // The first of many equal scores lie in tiles that are taken after others.
+  const auto plateau = [](int64_t j) { return j < 50'000 ? 0.0 : 0x1p40; };
+  const auto scarce = [](int64_t j) { return j < 7000 || j % 101 != 0 ? NAN : -HUGE_VAL; };
+  for (double (*bias)(int64_t) : {+rising, +late, +endless, +plateau, +scarce}) {
     Mirror mirror;
     auto op = SearchOf(mirror, kBF16, kShape, 100);
     op.bias = ForEachColumn(mirror, kF32, kShape, 0, 0);
@@ -91,6 +94,20 @@ TEST_F(HopperTest, SearchesTablesOfAnyOrder) {
     repeat(op.scores);
     repeat(op.indices);
     mirror.ExpectClose(op.scores, 0);
+  }
+}
+
+TEST_F(HopperTest, SearchesTablesOfEveryNumberOfTiles) {
+  for (int64_t rows = 1536; rows < 12'000; rows += 128) {
+    SCOPED_TRACE(rows);
+    const Shape shape = {2, rows, 8};
+    Mirror mirror;
+    auto op = SearchOf(mirror, kF16, shape, 1500);
+    // Hidden columns tie for the last places.
+    op.mask = ForEachColumn(mirror, kU8, shape, 0, 1);
+    op.hidden = ForEachQuery(mirror, shape, 30, 90);
+    CheckSearch(mirror, op);
+    if (HasFailure()) return;
   }
 }
 
