@@ -25,12 +25,11 @@ GEMMD_INLINE void CheckIndex(const ops::CheckIndices<Tensor>& op, int64_t b, int
   WordAt<int64_t>(op.checked, b, i, j) = index;
 }
 
-// For an input without scales, where a word of the output comes from; null if it is zero. The
+// For an input without scales, the word in the row that an index names; null if it is zero. The
 // columns and strides of the input and output count words.
 template <typename Word>
-GEMMD_INLINE const Word* GatheredWord(const ops::Gather<Tensor>& op, int64_t b, int64_t i,
+GEMMD_INLINE const Word* GatheredWord(const ops::Gather<Tensor>& op, int64_t b, int64_t row,
                                       int64_t j) {
-  const int64_t row = WordAt<int64_t>(op.indices, b, i, j);
   return row == ops::kNowhere ? nullptr : &WordAt<Word>(op.input.elements, b, row, j);
 }
 

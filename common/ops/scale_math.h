@@ -49,10 +49,23 @@ GEMMD_INLINE uint32_t ExponentAbove(float t) {
   return code < 254 ? code : 254;
 }
 
+// What all NVFP4 scales of a member have in common, so that a thread with several divides once.
+struct OuterScale {
+  float factor = 1;
+  float inverse = 1;
+
+  GEMMD_INLINE OuterScale(const ops::Quantize<Tensor>& op, int64_t b) {
+    if (op.output.recipe != Recipe::kNvfp4) return;
+    factor = op.given ? std::fmin(1 / FloatAt(op.given, b), kFloatMax)
+                      : FactorFor(kNvfp4Range, FloatAt(op.amax, b));
+    inverse = 1 / factor;
+  }
+};
+
 // The scale of (line, block), counted as the scale array counts them. `block_amax` is the largest
 // magnitude under it, and is ignored if that is known from elsewhere.
-GEMMD_INLINE BlockScale ChooseScale(const ops::Quantize<Tensor>& op, int64_t b, int64_t line,
-                                    int64_t block, float block_amax) {
+GEMMD_INLINE BlockScale ChooseScale(const ops::Quantize<Tensor>& op, OuterScale outer, int64_t b,
+                                    int64_t line, int64_t block, float block_amax) {
   const Recipe recipe = op.output.recipe;
   const DataType type = op.output.elements.type;
   if (recipe == Recipe::kMxfp8 || recipe == Recipe::kMxfp4) {
@@ -63,11 +76,9 @@ GEMMD_INLINE BlockScale ChooseScale(const ops::Quantize<Tensor>& op, int64_t b, 
     return {code, DecodeE8M0(254 - code)};
   }
   if (recipe == Recipe::kNvfp4) {
-    const float outer = op.given ? std::fmin(1 / FloatAt(op.given, b), kFloatMax)
-                                 : FactorFor(kNvfp4Range, FloatAt(op.amax, b));
-    const uint8_t code = Encode<DataType::kF8E4M3>(block_amax * (outer * (1 / 6.0F)));
+    const uint8_t code = Encode<DataType::kF8E4M3>(block_amax * (outer.factor * (1 / 6.0F)));
     const float scale = Decode<float, DataType::kF8E4M3>(code);
-    return {code, std::fmin(1 / (scale * (1 / outer)), kFloatMax)};
+    return {code, std::fmin(1 / (scale * outer.inverse), kFloatMax)};
   }
   if (op.given) {
     const float scale = FloatAt(op.given, b, line);
@@ -98,13 +109,14 @@ GEMMD_INLINE void StoreScale(const ScaledTensor& matrix, int64_t b, int64_t line
 // For a kernel's thread that holds the elements from (i, j) on: stores their scale if they are the
 // first under it, or a zero if they stand for its padding, and returns their factor. `real` is the
 // shape of the scales without padding.
-GEMMD_INLINE float SettleScale(const ops::Quantize<Tensor>& op, ScaleShape real, int64_t b,
-                               int64_t i, int64_t j, float block_amax) {
+GEMMD_INLINE float SettleScale(const ops::Quantize<Tensor>& op, ScaleShape real, OuterScale outer,
+                               int64_t b, int64_t i, int64_t j, float block_amax) {
   const ScaledTensor& output = op.output;
   const int64_t line = i >> LineShift(output.recipe);
   const int64_t block = j >> DepthShift(output.recipe);
   BlockScale scale = {0, 0};
-  if (line < real.lines && block < real.blocks) scale = ChooseScale(op, b, line, block, block_amax);
+  if (line < real.lines && block < real.blocks)
+    scale = ChooseScale(op, outer, b, line, block, block_amax);
   const bool first =
       line << LineShift(output.recipe) == i && block << DepthShift(output.recipe) == j;
   if (first && line < output.scales.rows && block < output.scales.cols)

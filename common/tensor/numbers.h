@@ -4,6 +4,7 @@
 // overflow wraps, uint32_t or uint64_t holding a two's-complement integer.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstdint>
@@ -107,14 +108,19 @@ GEMMD_INLINE float DecodeE2M1(uint8_t code) {
   // times smaller.
   return std::bit_cast<float>((code & 8U) << 28 | (code & 7U) << 22) * 0x1p126F;
 }
-GEMMD_INLINE uint8_t EncodeE2M1(float x) {
-  const float real = x < 6 ? x : 6;  // NaN becomes 6.
-  const float a = std::fmin(std::fabs(real), 6.0F);
-  const uint32_t binade = std::bit_cast<uint32_t>(std::fmax(a, 1.0F)) & 0x7F800000;
-  // The sum's last place is half of the binade, as E2M1's is, so it rounds as that would.
-  const auto halves = std::bit_cast<uint32_t>(std::bit_cast<float>(binade) * 0x1p22F + a);
-  return ((halves + (binade >> 22) + 2) & 7) | (std::bit_cast<uint32_t>(real) >> 28 & 8);
+// The code's low three bits follow the least of three straight lines. From 2^23 on, a float's last
+// place is 1, so each sum rounds as E2M1 does. NaN becomes 6.
+GEMMD_INLINE uint32_t MagnitudeAsE2M1(float x) {
+  constexpr float kOffset = 0x1p23F;
+  const float a = std::fabs(x) < 6 ? std::fabs(x) : 6;
+  auto line = [a](float slope, float start) {
+    return std::bit_cast<uint32_t>(a * slope + (kOffset + start));
+  };
+  return std::min({line(2, 0), line(1, 2), line(0.5F, 4)}) - std::bit_cast<uint32_t>(kOffset);
 }
+// In the top bit.
+GEMMD_INLINE uint32_t SignAsE2M1(float x) { return std::bit_cast<uint32_t>(x < 6 ? x : 6); }
+GEMMD_INLINE uint8_t EncodeE2M1(float x) { return MagnitudeAsE2M1(x) | (SignAsE2M1(x) >> 28 & 8); }
 
 // A float that rounds to any narrower format as `x` itself would: truncated, with a sticky last
 // bit.

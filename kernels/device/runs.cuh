@@ -62,6 +62,19 @@ struct alignas(kBits* N >= 128 ? 16 : kBits * N / 8) Vector {
   }
 };
 
+// Up to eight elements, with the first in the lowest bits.
+template <int N, typename Acc>
+__device__ __forceinline__ uint32_t EncodeE2M1Word(const Acc* values) {
+  uint32_t magnitudes = 0, signs = 0;
+#pragma unroll
+  for (int n = N - 1; n >= 0; --n) {
+    const float x = RoundToOdd(values[n]);
+    magnitudes = 16 * magnitudes + MagnitudeAsE2M1(x);
+    signs = __funnelshift_l(SignAsE2M1(x), signs, 4);
+  }
+  return magnitudes | (signs & 0x88888888);
+}
+
 // The hardware converts two floats at once.
 template <DataType kType, typename Acc, int N>
 __device__ __forceinline__ Vector<BitsOf(kType), N> EncodeRun(const Acc (&values)[N]) {
@@ -72,7 +85,10 @@ __device__ __forceinline__ Vector<BitsOf(kType), N> EncodeRun(const Acc (&values
   for (int n = 0; n < N / 2; ++n) {
     const Acc low = values[2 * n], high = values[2 * n + 1];
     if constexpr (kType == DataType::kF4E2M1) {
-      bits.raw[n] = Encode<kType>(low) | Encode<kType>(high) << 4;
+      constexpr int kInWord = std::min(N, 8);
+      if (2 * n % kInWord == 0)
+        reinterpret_cast<RawOf<4 * kInWord>*>(bits.raw)[2 * n / kInWord] =
+            EncodeE2M1Word<kInWord>(values + 2 * n);
     } else if constexpr (kPairs && IsFp8(kType)) {
       reinterpret_cast<uint16_t*>(bits.raw)[n] = __nv_cvt_float2_to_fp8x2(
           {low, high}, __NV_SATFINITE, kType == DataType::kF8E4M3 ? __NV_E4M3 : __NV_E5M2);

@@ -28,13 +28,15 @@ __global__ void __launch_bounds__(kElementThreads)
   ForEachElement(op.checked, [&](int64_t b, int64_t i, int64_t j) { CheckIndex(op, b, i, j); });
 }
 
-template <typename Word>
+// With kWholeRows, a thread looks up its row's index once.
+template <typename Word, bool kWholeRows>
 __global__ void __launch_bounds__(kElementThreads)
     GatherKernel(const __grid_constant__ Gather op, const MoveGrid<Word> grid) {
   AwaitEarlierKernels();
   if (IsSet(op.skip)) return;
   grid.ForEach([&](int64_t b, int64_t i, int64_t j) {
-    return Move<Word>{GatheredWord<Word>(op, b, i, j), &WordAt<Word>(op.output, b, i, j)};
+    const int64_t row = WordAt<int64_t>(op.indices, b, i, kWholeRows ? 0 : j);
+    return Move<Word>{GatheredWord<Word>(op, b, row, j), &WordAt<Word>(op.output, b, i, j)};
   });
 }
 
@@ -95,7 +97,9 @@ cudaError_t Launch(const Gather& given, cudaStream_t stream) {
   if (op.input.quantized())
     return LaunchForEach(GatherValuesKernel, op.output.elements(), stream, op);
   return WithWord(WidenIfWholeRows(op.indices, op.input.elements, op.output), [&]<typename Word>() {
-    return MoveGrid<Word>(op.output).Launch(GatherKernel<Word>, stream, op);
+    const auto kernel =
+        op.indices.col_stride == 0 ? GatherKernel<Word, true> : GatherKernel<Word, false>;
+    return MoveGrid<Word>(op.output).Launch(kernel, stream, op);
   });
 }
 

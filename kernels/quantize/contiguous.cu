@@ -27,39 +27,6 @@ __device__ __forceinline__ float LargestAmong(int lanes, float amax) {
   return amax;
 }
 
-// It goes backwards, so that quantizing starts on what is still in the L2 cache.
-template <DataType kFrom, typename P = QuantizePatch>
-__global__ void __launch_bounds__(kPatchThreads)
-    ContiguousAmaxKernel(const __grid_constant__ ops::Amax<Tensor> op, const P patch, int unit) {
-  for (int64_t block = patch.blocks - 1 - blockIdx.x; block >= 0; block -= gridDim.x) {
-    const Run first = patch.FirstRun(block);
-    PatchRuns<kFrom, P> from(op.input, unit, first);
-    from.Load();
-    // Magnitudes order as their bits do.
-    auto report = [&](int row, uint32_t bits) {
-      if (bits == 0) return;
-      float& target =
-          FloatAt(op.output, first.b, (first.i + row * P::kRowStep) >> LineShift(op.recipe),
-                  first.j >> DepthShift(op.recipe));
-      atomicMax(reinterpret_cast<uint32_t*>(&target), bits);
-    };
-    float all = 0;
-#pragma unroll
-    for (int r = 0; r < P::kRows; ++r) {
-      float values[P::kRun];
-      from.Get(r, values);
-      const float amax = LargestMagnitude(values);
-      all = fmaxf(all, amax);
-      if (op.recipe != Recipe::kPerLine) continue;
-      const float line = LargestAmong(8, amax);
-      if (threadIdx.x % 8 == 0) report(r, __float_as_uint(line));
-    }
-    if (op.recipe == Recipe::kPerLine) continue;
-    const uint32_t bits = __reduce_max_sync(kAllLanes, __float_as_uint(all));
-    if (threadIdx.x % 32 == 0) report(0, bits);
-  }
-}
-
 // The whole block calls this.
 template <typename P, typename From>
 __device__ __forceinline__ float LargestIn(const From& from) {
@@ -79,6 +46,37 @@ __device__ __forceinline__ float LargestIn(const From& from) {
   return __uint_as_float(__reduce_max_sync(kAllLanes, of_warps[threadIdx.x % kWarps]));
 }
 
+// It goes backwards, so that quantizing starts on what is still in the L2 cache.
+template <DataType kFrom, typename P = QuantizePatch>
+__global__ void __launch_bounds__(kPatchThreads)
+    ContiguousAmaxKernel(const __grid_constant__ ops::Amax<Tensor> op, const P patch, int unit) {
+  for (int64_t block = patch.blocks - 1 - blockIdx.x; block >= 0; block -= gridDim.x) {
+    const Run first = patch.FirstRun(block);
+    PatchRuns<kFrom, P> from(op.input, unit, first);
+    from.Load();
+    // Magnitudes order as their bits do.
+    auto report = [&](int row, float amax) {
+      if (amax == 0) return;
+      float& target =
+          FloatAt(op.output, first.b, (first.i + row * P::kRowStep) >> LineShift(op.recipe),
+                  first.j >> DepthShift(op.recipe));
+      atomicMax(reinterpret_cast<uint32_t*>(&target), __float_as_uint(amax));
+    };
+    if (op.recipe != Recipe::kPerLine) {
+      const float amax = LargestIn<P>(from);
+      if (threadIdx.x == 0) report(0, amax);
+      continue;
+    }
+#pragma unroll
+    for (int r = 0; r < P::kRows; ++r) {
+      float values[P::kRun];
+      from.Get(r, values);
+      const float amax = LargestAmong(8, LargestMagnitude(values));
+      if (threadIdx.x % 8 == 0) report(r, amax);
+    }
+  }
+}
+
 template <typename P, typename From, typename To>
 __device__ __forceinline__ void QuantizeRuns(const ops::Quantize<Tensor>& op, ScaleShape real,
                                              const Run& first, const From& from, To& to) {
@@ -86,6 +84,7 @@ __device__ __forceinline__ void QuantizeRuns(const ops::Quantize<Tensor>& op, Sc
   const Recipe recipe = op.output.recipe;
   const int lanes_under_scale = HasWideBlocks(recipe) ? 1 : (1 << DepthShift(recipe)) / P::kRun;
   const float of_patch = recipe == Recipe::kBlock2d && FindsWideAmax(op) ? LargestIn<P>(from) : 0;
+  const OuterScale outer(op, first.b);
   float factor = 0;
 #pragma unroll
   for (int r = 0; r < P::kRows; ++r) {
@@ -95,7 +94,7 @@ __device__ __forceinline__ void QuantizeRuns(const ops::Quantize<Tensor>& op, Sc
                            ? of_patch
                            : LargestAmong(lanes_under_scale, LargestMagnitude(values));
     if (r == 0 || LineShift(recipe) == 0)
-      factor = SettleScale(op, real, first.b, first.i + r * P::kRowStep, first.j, amax);
+      factor = SettleScale(op, real, outer, first.b, first.i + r * P::kRowStep, first.j, amax);
 #pragma unroll
     for (float& value : values)
       value = To::type() == DataType::kI8 ? NearestInt8(value * factor) : value * factor;

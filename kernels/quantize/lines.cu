@@ -25,7 +25,8 @@ __global__ void __launch_bounds__(TeamGrid<N>::kMostThreads)
   amax = grid.Join(amax, [](float a, float b) { return fmaxf(a, b); });
 
   grid.Pass(line, /*first=*/false, load, [&](const Run& run, int) {
-    const float factor = SettleScale(op, {op.input.rows, 1}, run.b, run.i, run.j, amax);
+    const float factor =
+        SettleScale(op, {op.input.rows, 1}, {op, run.b}, run.b, run.i, run.j, amax);
     ForEachElement(values, [&](float& x, int, int) { x *= factor; });
     if (op.output.elements.type == DataType::kI8)
       ForEachElement(values, [](float& x, int, int) { x = NearestInt8(x); });

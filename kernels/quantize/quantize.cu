@@ -99,7 +99,7 @@ __global__ void __launch_bounds__(kThreads)
       }
     }
 
-    const float factor = SettleScale(op, real, run.b, run.i, run.j, amax);
+    const float factor = SettleScale(op, real, {op, run.b}, run.b, run.i, run.j, amax);
     if (output.multiplier && run.i == 0 && run.j == 0) {
       FloatAt(output.multiplier, run.b) = ChooseMultiplier(op, run.b);
     }

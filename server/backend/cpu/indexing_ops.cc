@@ -16,7 +16,7 @@ void Run(const ops::Gather<Tensor>& op) {
   }
   WithRawType(op.output.type, [&]<typename Raw>() {
     ForEachIndex(op.output, [&](int64_t b, int64_t i, int64_t j) {
-      const Raw* word = GatheredWord<Raw>(op, b, i, j);
+      const Raw* word = GatheredWord<Raw>(op, b, WordAt<int64_t>(op.indices, b, i, j), j);
       WordAt<Raw>(op.output, b, i, j) = word != nullptr ? *word : Raw{};
     });
   });

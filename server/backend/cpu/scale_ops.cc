@@ -95,7 +95,7 @@ void Run(ops::Quantize<Tensor> op) {
     if (line >= real.lines || block >= real.blocks) return StoreScale(output, b, line, block, 0);
     const bool needed = !HasWideBlocks(recipe) || FindsWideAmax(op);
     const float amax = needed ? AmaxUnder(op.input, recipe, b, line, block) : 0;
-    const BlockScale scale = ChooseScale(op, b, line, block, amax);
+    const BlockScale scale = ChooseScale(op, {op, b}, b, line, block, amax);
     StoreScale(output, b, line, block, scale.stored);
     ForEachUnder(op.input, recipe, line, block, [&](int64_t i, int64_t j) {
       const float value = Load<float>(op.input, b, i, j) * scale.factor;
