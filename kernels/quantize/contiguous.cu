@@ -27,7 +27,7 @@ __device__ __forceinline__ float LargestAmong(int lanes, float amax) {
   return amax;
 }
 
-// The whole block calls this.
+// The whole block calls this, once.
 template <typename P, typename From>
 __device__ __forceinline__ float LargestIn(const From& from) {
   constexpr int kWarps = kPatchThreads / 32;
@@ -40,7 +40,6 @@ __device__ __forceinline__ float LargestIn(const From& from) {
     amax = fmaxf(amax, LargestMagnitude(values));
   }
   const uint32_t bits = __reduce_max_sync(kAllLanes, __float_as_uint(amax));
-  __syncthreads();  // The last patch's have been read.
   if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = bits;
   __syncthreads();
   return __uint_as_float(__reduce_max_sync(kAllLanes, of_warps[threadIdx.x % kWarps]));
@@ -49,39 +48,41 @@ __device__ __forceinline__ float LargestIn(const From& from) {
 // It goes backwards, so that quantizing starts on what is still in the L2 cache.
 template <DataType kFrom, typename P = QuantizePatch>
 __global__ void __launch_bounds__(kPatchThreads)
-    ContiguousAmaxKernel(const __grid_constant__ ops::Amax<Tensor> op, const P patch, int unit) {
-  for (int64_t block = patch.blocks - 1 - blockIdx.x; block >= 0; block -= gridDim.x) {
-    const Run first = patch.FirstRun(block);
-    PatchRuns<kFrom, P> from(op.input, unit, first);
-    from.Load();
-    // Magnitudes order as their bits do.
-    auto report = [&](int row, float amax) {
-      if (amax == 0) return;
-      float& target =
-          FloatAt(op.output, first.b, (first.i + row * P::kRowStep) >> LineShift(op.recipe),
-                  first.j >> DepthShift(op.recipe));
-      atomicMax(reinterpret_cast<uint32_t*>(&target), __float_as_uint(amax));
-    };
-    if (op.recipe != Recipe::kPerLine) {
-      const float amax = LargestIn<P>(from);
-      if (threadIdx.x == 0) report(0, amax);
-      continue;
-    }
+    ContiguousAmaxKernel(const __grid_constant__ ops::Amax<Tensor> op, int unit, const P patch) {
+  AwaitEarlierKernels();
+  const Run first = patch.FirstRun(patch.blocks - 1 - patch.piece());
+  PatchRuns<kFrom, P> from(op.input, unit, first);
+  from.Load();
+  // Magnitudes order as their bits do.
+  auto report = [&](int row, float amax) {
+    if (amax == 0) return;
+    float& target =
+        FloatAt(op.output, first.b, (first.i + row * P::kRowStep) >> LineShift(op.recipe),
+                first.j >> DepthShift(op.recipe));
+    atomicMax(reinterpret_cast<uint32_t*>(&target), __float_as_uint(amax));
+  };
+  if (op.recipe != Recipe::kPerLine) {
+    const float amax = LargestIn<P>(from);
+    if (threadIdx.x == 0) report(0, amax);
+    return;
+  }
 #pragma unroll
-    for (int r = 0; r < P::kRows; ++r) {
-      float values[P::kRun];
-      from.Get(r, values);
-      const float amax = LargestAmong(8, LargestMagnitude(values));
-      if (threadIdx.x % 8 == 0) report(r, amax);
-    }
+  for (int r = 0; r < P::kRows; ++r) {
+    float values[P::kRun];
+    from.Get(r, values);
+    const float amax = LargestAmong(8, LargestMagnitude(values));
+    if (threadIdx.x % 8 == 0) report(r, amax);
   }
 }
 
+// `recipe` is the op's. In a copy of the op, the compiler can see that it and the type are
+// constants.
 template <typename P, typename From, typename To>
-__device__ __forceinline__ void QuantizeRuns(const ops::Quantize<Tensor>& op, ScaleShape real,
-                                             const Run& first, const From& from, To& to) {
-  __builtin_assume(op.output.elements.type == To::type());
-  const Recipe recipe = op.output.recipe;
+__device__ __forceinline__ void QuantizeRuns(ops::Quantize<Tensor> op, Recipe recipe,
+                                             ScaleShape real, const Run& first, const From& from,
+                                             To& to) {
+  op.output.elements.type = To::type();
+  op.output.recipe = recipe;
   const int lanes_under_scale = HasWideBlocks(recipe) ? 1 : (1 << DepthShift(recipe)) / P::kRun;
   const float of_patch = recipe == Recipe::kBlock2d && FindsWideAmax(op) ? LargestIn<P>(from) : 0;
   const OuterScale outer(op, first.b);
@@ -104,86 +105,83 @@ __device__ __forceinline__ void QuantizeRuns(const ops::Quantize<Tensor>& op, Sc
 
 // On a multiprocessor: as many as the registers allow.
 constexpr int BlocksOfQuantize(DataType from, DataType to, bool whole) {
-  return from == DataType::kF32 ? 2 : whole && from == DataType::kBF16 && IsFp8(to) ? 4 : 3;
+  return from == DataType::kF32 ? 2 : whole && IsFp8(to) ? 4 : 3;
 }
 
 template <DataType kFrom, DataType kTo, bool kWhole, typename P = QuantizePatch>
 __global__ void __launch_bounds__(kPatchThreads, BlocksOfQuantize(kFrom, kTo, kWhole))
-    ContiguousQuantizeKernel(const __grid_constant__ ops::Quantize<Tensor> op, const P patch,
-                             const Units units, const ScaleShape real) {
+    ContiguousQuantizeKernel(const __grid_constant__ ops::Quantize<Tensor> op, const Units units,
+                             const ScaleShape real, const P patch) {
   constexpr bool kFp4 = kTo == DataType::kF4E2M1;
   constexpr Recipe kFirst = kFp4 ? Recipe::kMxfp4 : Recipe::kPerTensor;
   constexpr Recipe kLast = kFp4 ? Recipe::kNvfp4 : IsFp8(kTo) ? Recipe::kMxfp8 : Recipe::kBlock2d;
-  for (int64_t block = blockIdx.x; block < patch.blocks; block += gridDim.x) {
-    const Run first = patch.FirstRun(block);
-    PatchRuns<kFrom, P, kWhole> from(op.input, units.from, first);
-    PatchRuns<kTo, P, kWhole> to(op.output.elements, units.to, first);
-    from.Load();
-    if constexpr (kWhole) {
-      // Choosing and placing a scale then takes far fewer instructions.
-      WithEnum<kFirst, kLast>(op.output.recipe, [&]<Recipe kRecipe>() {
-        __builtin_assume(op.output.recipe == kRecipe);
-        QuantizeRuns<P>(op, real, first, from, to);
-      });
-    } else {
-      QuantizeRuns<P>(op, real, first, from, to);
-    }
-    if (op.output.multiplier && first.i == 0 && first.j == 0)
-      FloatAt(op.output.multiplier, first.b) = ChooseMultiplier(op, first.b);
+  AwaitEarlierKernels();
+  const Run first = patch.FirstRun(patch.piece());
+  PatchRuns<kFrom, P, kWhole> from(op.input, units.from, first);
+  PatchRuns<kTo, P, kWhole> to(op.output.elements, units.to, first);
+  from.Load();
+  if constexpr (kWhole) {
+    // Choosing and placing a scale then takes far fewer instructions.
+    WithEnum<kFirst, kLast>(op.output.recipe, [&]<Recipe kRecipe>() {
+      QuantizeRuns<P>(op, kRecipe, real, first, from, to);
+    });
+  } else {
+    QuantizeRuns<P>(op, op.output.recipe, real, first, from, to);
   }
+  if (op.output.multiplier && first.i == 0 && first.j == 0)
+    FloatAt(op.output.multiplier, first.b) = ChooseMultiplier(op, first.b);
 }
 
 template <DataType kFrom, DataType kTo, bool kColumnwise, typename P = DequantizePatch>
 __global__ void __launch_bounds__(kPatchThreads, 4)
-    ContiguousDequantizeKernel(const __grid_constant__ ops::Convert<Tensor> op, const P patch,
-                               const Units units) {
+    ContiguousDequantizeKernel(const __grid_constant__ ops::Convert<Tensor> op, const Units units,
+                               const P patch) {
   static_assert(P::kRun == P::kRows && P::kRowStep == 1);
   const ScaledTensor& input = op.input;
-  for (int64_t block = blockIdx.x; block < patch.blocks; block += gridDim.x) {
-    const Run first = patch.FirstRun(block);
-    PatchRuns<kFrom, P> from(input.elements, units.from, first);
-    PatchRuns<kTo, P> to(op.output, units.to, first);
-    from.Load();
-    // The thread's lines start at a multiple of eight, so their scales are evenly spaced, in a
-    // swizzled array too.
-    uint32_t stored[P::kRun] = {};
-    if (input.quantized() && from.rows() > 0) {
-      const int64_t line = kColumnwise ? first.j : first.i;
-      const int64_t block = (kColumnwise ? first.i : first.j) >> DepthShift(input.recipe);
-      auto index_of = [&](int64_t line) {
-        return ScaleIndex(input, first.b, line >> LineShift(input.recipe), block);
-      };
-      const int64_t index = index_of(line), step = index_of(line + 1) - index;
-      const bool bytes = HasByteScales(input.recipe);
-#pragma unroll
-      for (int t = 0; t < P::kRun; ++t) {
-        if (t >= (kColumnwise ? from.cols() : from.rows())) continue;
-        stored[t] = bytes ? LoadRaw<8>(input.scales.data, index + t * step)
-                          : LoadRaw<32>(input.scales.data, index + t * step);
-      }
-    }
-    const float multiplier = MultiplierOf(input, first.b);
-    float scales[P::kRun];
-#pragma unroll
-    for (int t = 0; t < P::kRun; ++t)
-      scales[t] = input.quantized() ? DecodeScale(input.recipe, stored[t]) : 1;
-    auto finish = [&]<bool kWhole>() {
-#pragma unroll
-      for (int r = 0; r < P::kRows; ++r) {
-        float values[P::kRun];
-        from.Get(r, values);
-#pragma unroll
-        for (int n = 0; n < P::kRun; ++n) {
-          // The output may be larger, and a scale need not be finite.
-          const bool inside = kWhole || (r < from.rows() && n < from.cols());
-          values[n] = inside ? values[n] * scales[kColumnwise ? n : r] * multiplier : 0;
-        }
-        to.Store(r, values);
-      }
+  AwaitEarlierKernels();
+  const Run first = patch.FirstRun(patch.piece());
+  PatchRuns<kFrom, P> from(input.elements, units.from, first);
+  PatchRuns<kTo, P> to(op.output, units.to, first);
+  from.Load();
+  // The thread's lines start at a multiple of eight, so their scales are evenly spaced, in a
+  // swizzled array too.
+  uint32_t stored[P::kRun] = {};
+  if (input.quantized() && from.rows() > 0) {
+    const int64_t line = kColumnwise ? first.j : first.i;
+    const int64_t block = (kColumnwise ? first.i : first.j) >> DepthShift(input.recipe);
+    auto index_of = [&](int64_t line) {
+      return ScaleIndex(input, first.b, line >> LineShift(input.recipe), block);
     };
-    from.rows() == P::kRows&& from.cols() == P::kRun ? finish.template operator()<true>()
-                                                     : finish.template operator()<false>();
+    const int64_t index = index_of(line), step = index_of(line + 1) - index;
+    const bool bytes = HasByteScales(input.recipe);
+#pragma unroll
+    for (int t = 0; t < P::kRun; ++t) {
+      if (t >= (kColumnwise ? from.cols() : from.rows())) continue;
+      stored[t] = bytes ? LoadRaw<8>(input.scales.data, index + t * step)
+                        : LoadRaw<32>(input.scales.data, index + t * step);
+    }
   }
+  const float multiplier = MultiplierOf(input, first.b);
+  float scales[P::kRun];
+#pragma unroll
+  for (int t = 0; t < P::kRun; ++t)
+    scales[t] = input.quantized() ? DecodeScale(input.recipe, stored[t]) : 1;
+  auto finish = [&]<bool kWhole>() {
+#pragma unroll
+    for (int r = 0; r < P::kRows; ++r) {
+      float values[P::kRun];
+      from.Get(r, values);
+#pragma unroll
+      for (int n = 0; n < P::kRun; ++n) {
+        // The output may be larger, and a scale need not be finite.
+        const bool inside = kWhole || (r < from.rows() && n < from.cols());
+        values[n] = inside ? values[n] * scales[kColumnwise ? n : r] * multiplier : 0;
+      }
+      to.Store(r, values);
+    }
+  };
+  from.rows() == P::kRows&& from.cols() == P::kRun ? finish.template operator()<true>()
+                                                   : finish.template operator()<false>();
 }
 
 constexpr TypeSet kUpToF32 = TypesWhere(IsWideFloat) & ~kTypesOfWidth<64>;
@@ -204,8 +202,7 @@ std::optional<cudaError_t> WithTypeOf(const Tensor& tensor, F launch) {
 std::optional<cudaError_t> TryContiguousAmax(const ops::Amax<Tensor>& op, cudaStream_t stream) {
   const QuantizePatch patch(op.input.batch, op.input.rows, op.input.cols);
   return WithTypeOf<kUpToF32>(op.input, [&]<DataType kFrom>() {
-    return LaunchBlocks(ContiguousAmaxKernel<kFrom>, patch.blocks, kPatchThreads, stream, op, patch,
-                        UnitOf(op.input));
+    return patch.Launch(ContiguousAmaxKernel<kFrom>, stream, op, UnitOf(op.input));
   });
 }
 
@@ -228,8 +225,7 @@ cudaError_t ContiguousQuantize(const ops::Quantize<Tensor>& op, int64_t lines, i
     return WithTypeOf<kQuantizedTypes>(output, [&]<DataType kTo>() {
       const auto kernel = whole ? ContiguousQuantizeKernel<kFrom, kTo, true>
                                 : ContiguousQuantizeKernel<kFrom, kTo, false>;
-      return LaunchBlocks(kernel, patch.blocks, kPatchThreads, stream, op, patch,
-                          Units{UnitOf(op.input), UnitOf(output)},
+      return patch.Launch(kernel, stream, op, Units{UnitOf(op.input), UnitOf(output)},
                           ScaleShapeOf(recipe, op.input.rows, op.input.cols));
     });
   });
@@ -249,8 +245,7 @@ std::optional<cudaError_t> TryContiguousDequantize(const ops::Convert<Tensor>& o
       const auto kernel = columnwise
                               ? ContiguousDequantizeKernel<kFrom, kTo, kFrom != DataType::kF4E2M1>
                               : ContiguousDequantizeKernel<kFrom, kTo, false>;
-      return LaunchBlocks(kernel, patch.blocks, kPatchThreads, stream, op, patch,
-                          Units{UnitOf(input), UnitOf(op.output)});
+      return patch.Launch(kernel, stream, op, Units{UnitOf(input), UnitOf(op.output)});
     });
   });
 }

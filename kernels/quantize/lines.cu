@@ -11,9 +11,10 @@ constexpr TypeSet kBytes = kQuantizedTypes & kTypesOfWidth<8>;
 
 template <int N, int R>
 __global__ void __launch_bounds__(TeamGrid<N>::kMostThreads)
-    QuantizeLinesKernel(const __grid_constant__ ops::Quantize<Tensor> op,
+    QuantizeLinesKernel(const __grid_constant__ ops::Quantize<Tensor> given,
                         const TeamGrid<N, R> grid) {
-  __builtin_assume(op.output.recipe == Recipe::kPerLine);
+  ops::Quantize<Tensor> op = given;
+  op.output.recipe = Recipe::kPerLine;  // So it is, and now the compiler knows.
   AwaitEarlierKernels();
   const Segment line = grid.segment();
   float values[R][N];

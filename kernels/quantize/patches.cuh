@@ -15,7 +15,7 @@ inline constexpr int kPatchThreads = 256;
 // How a block covers its part of a matrix. A thread's rows are neighbours, or else take turns with
 // those of the other threads.
 template <int kRunLength, int kLanesAcross, int kRowsEach, bool kNeighbours>
-struct Patch {
+struct Patch : Pieces {
   static constexpr int kRun = kRunLength;
   static constexpr int kRows = kRowsEach;
   static constexpr int kRowStep = kNeighbours ? 1 : kPatchThreads / kLanesAcross;
@@ -30,6 +30,11 @@ struct Patch {
       : down(CeilDiv(rows, kHeight)),
         across(CeilDiv(cols, kWidth)),
         blocks(batch * down * across) {}
+
+  template <typename Kernel, typename... Arguments>
+  cudaError_t Launch(Kernel kernel, cudaStream_t stream, const Arguments&... arguments) const {
+    return Pieces::Launch(*this, blocks, kPatchThreads, kernel, stream, arguments...);
+  }
 
   __device__ Run FirstRun(int64_t block) const {
     const int64_t j = SplitOff(block, across) * kWidth + threadIdx.x % kLanesAcross * kRun;
