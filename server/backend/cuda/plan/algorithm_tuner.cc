@@ -9,7 +9,7 @@ namespace {
 
 // Times this close are a tie, which the library's order decides. A GPU at its power limit lowers
 // its clock until single launches of most algorithms take equally long, yet over seconds those that
-// the library puts first draw less power, and so run up to 5% faster.
+// the library puts first run up to 5% faster.
 constexpr double kTie = 1.015;
 
 int QuietUsesOf(const LtShape& shape) {
